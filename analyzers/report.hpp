@@ -1,0 +1,114 @@
+// What an analysis found, as plain data. The analyzers fill it and viz renders it.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace gradsan {
+
+enum class Severity { note, warning, error };
+
+struct Location {
+  std::string file;    // as recorded
+  int line = 0;        // from 1; 0 if unknown
+  int column = 0;      // UTF-8 bytes from 0
+  int end_column = 0;  // exclusive; equal to `column` if the span is unknown
+  std::string text;    // the source line
+  std::string function;
+};
+
+struct Related {
+  Location where;
+  std::string message;
+};
+
+// A recorded gradient beside the one from finite differences, at one element or along one direction.
+struct GradientSample {
+  double recorded = 0;
+  double numerical = 0;
+};
+
+struct Finding {
+  std::string rule;
+  Severity severity = Severity::error;
+  std::string message;  // one sentence; code is between backticks
+  Location where;
+  std::string label;  // a few words for the marked span
+  std::vector<Related> related;
+  std::vector<std::string> details;     // the evidence and the consequences, a sentence each
+  std::string help;                     // the fix
+  std::vector<std::string> parameters;  // names of those affected
+  std::uint64_t count = 1;              // how often the run met it
+  std::vector<int> ranks;               // empty unless the run was distributed
+  bool explains_failure = false;        // the program died of it
+
+  // Where it first happened, for drawing.
+  std::size_t trace = 0;  // position among the traces analysed
+  std::uint64_t pass = 0;
+  std::vector<std::uint64_t> moments;  // ids of ops, functions, cuts and writes; the guilty one first
+  std::vector<std::uint64_t> nodes;
+  std::vector<GradientSample> samples;
+};
+
+struct Unchecked {
+  std::string op;
+  Location where;
+  std::string reason;
+};
+
+struct Coverage {
+  std::uint64_t ops = 0;
+  std::uint64_t backward_passes = 0;
+  std::uint64_t checked_passes = 0;
+  std::uint64_t nodes = 0;  // these three count within the checked passes
+  std::uint64_t replayed = 0;
+  std::uint64_t probed = 0;
+  bool gradients_checked = false;  // false for `lint`
+  bool whole_run = true;           // false if the program ran on after the recording
+  bool complete = true;            // false if a trace was cut short
+  std::vector<Unchecked> unchecked;
+};
+
+enum class Verdict { pass, fail, inconclusive };
+
+// A leaf's gradient in the last pass that checked it, or the first in which it failed.
+struct ParameterResult {
+  std::string name;
+  std::vector<std::int64_t> sizes;
+  double gradient_norm = 0;
+  double relative_error = 0;
+  Verdict verdict = Verdict::inconclusive;
+};
+
+// One use of `.data` in the user's files.
+struct DataUse {
+  enum class Status { harmful, harmless, unchecked, not_executed };
+  Location where;
+  Status status = Status::not_executed;
+  std::string rule;  // of the finding, if harmful
+  std::string reason;
+  std::string replacement;  // the modern spelling
+};
+
+struct Program {
+  std::string command;
+  std::string directory;  // where it ran
+  std::string framework;
+  std::optional<int> exit_code;
+  std::string exception;  // type and message of the one that ended it
+};
+
+struct Report {
+  std::vector<Finding> findings;
+  Coverage coverage;
+  Program program;
+  std::vector<ParameterResult> parameters;
+  std::vector<DataUse> data_uses;
+  std::vector<Location> ignore_comments;  // every `gradsan: ignore` in the user's files
+  std::uint64_t suppressed = 0;           // findings that comments, settings or a baseline removed
+  std::uint64_t seed = 0;
+};
+
+}  // namespace gradsan
