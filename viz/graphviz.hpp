@@ -1,0 +1,17 @@
+// Turns DOT into a picture by running Graphviz.
+#pragma once
+
+#include <chrono>
+#include <string>
+#include <string_view>
+
+#include "viz/graph.hpp"
+
+namespace gradsan::viz {
+
+// The bytes of the picture; `format` is `svg`, `png` or `pdf`. Throws GraphError if `dot` is not on the
+// PATH, fails or runs past the limit.
+std::string run_graphviz(std::string_view dot, std::string_view format,
+                         std::chrono::milliseconds limit = std::chrono::seconds(60));
+
+}  // namespace gradsan::viz
