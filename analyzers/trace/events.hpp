@@ -1,0 +1,411 @@
+// The events of a trace as plain data. docs/trace-format.md says what each field means.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+namespace gradsan::trace {
+
+using Id = std::uint64_t;  // 0 means none
+
+struct TensorRef {
+  Id tensor = 0;
+  Id storage = 0;  // 0 for a sparse or opaque tensor
+  Id layout = 0;
+  std::int64_t offset = 0;
+  std::int64_t version = 0;
+  unsigned flags = 0;
+  Id base = 0;
+
+  bool requires_grad() const { return (flags & 1U) != 0; }
+  // Whether it is a leaf that requires grad, or a view of one.
+  bool on_leaf() const { return (flags & 2U) != 0; }
+  // Whether autograd computed it, so that it has a node other than a view of a leaf.
+  bool computed() const { return (flags & 3U) == 1; }
+  Id root() const { return base != 0 ? base : tensor; }
+};
+
+struct Header {
+  int version = 0;
+  std::string recorder;
+  std::string framework;
+  std::string program;
+  std::string cwd;
+  int rank = 0;
+  int world_size = 0;
+};
+
+struct File {
+  std::string path;
+  bool library = false;
+};
+
+struct Site {
+  Id file = 0;
+  int line = 0;
+  int col = 0;
+  int end_col = 0;
+  std::string text;
+  std::string function;
+};
+
+struct Layout {
+  std::string dtype;
+  std::vector<std::int64_t> sizes;
+  std::vector<std::int64_t> strides;  // as many as `sizes`, none negative
+  std::string device;
+  // Derived by the reader:
+  std::int64_t element_size = 0;  // 0 for `sparse`, `opaque` and unknown types
+  std::int64_t numel = 0;
+  std::int64_t span = 0;  // elements from the first to one past the last; 0 if empty
+  bool floating = false;
+  bool contiguous = false;  // row-major without gaps
+  bool dense = false;       // contiguous after some permutation of the dimensions
+};
+
+struct Def {
+  std::string name;
+  std::string overload;
+  std::vector<std::string> params;
+  std::vector<std::size_t> writes;  // positions in `params`
+  bool view = false;
+  bool random = false;
+};
+
+struct Module {
+  Id id = 0;
+  std::string type;
+  std::string name;
+  Id parent = 0;
+};
+
+struct Name {
+  Id tensor = 0;
+  std::string name;
+};
+
+struct Mention {
+  Id site = 0;
+  std::string what;
+};
+
+struct Arg {
+  enum class Kind : std::uint8_t { none, boolean, integer, real, string, dtype, tensor, list };
+  Kind kind = Kind::none;
+  std::int64_t integer = 0;  // boolean, integer; for a tensor, a valid index into `Op::in`
+  double real = 0;           // real; also set for boolean and integer
+  std::string text;          // string, dtype
+  std::vector<Arg> list;
+};
+
+struct NewStorage {
+  Id storage = 0;
+  std::int64_t bytes = 0;
+};
+
+struct Op {
+  Id id = 0;
+  Id def = 0;
+  Id site = 0;
+  Id lib = 0;
+  Id module = 0;
+  std::vector<TensorRef> in;
+  std::vector<Arg> args;  // as many as the definition has `params`
+  std::vector<TensorRef> out;
+  std::vector<NewStorage> fresh;  // the key `new`
+  std::vector<double> norms;      // empty, or NaN where none was taken
+  bool no_grad = false;
+  bool version_kept = false;
+  std::vector<std::size_t> written;  // derived: the indices into `in` of the tensors that it writes
+};
+
+struct Edge {
+  Id node = 0;
+  std::size_t output = 0;
+};
+
+struct Saved {
+  enum class Via : std::uint8_t { checked, ctx, hooks, checkpoint };
+  std::string name;
+  TensorRef t;
+  Via via = Via::checked;
+};
+
+struct Node {
+  Id id = 0;
+  std::string type;
+  std::vector<Edge> next;
+  Id op = 0;
+  std::vector<Id> out;
+  std::vector<Saved> saved;
+  std::optional<TensorRef> leaf;
+};
+
+struct Function {
+  Id id = 0;
+  std::string name;
+  Id site = 0;
+  Id backward_site = 0;
+  Id module = 0;
+  std::vector<TensorRef> in;
+  bool library = false;
+};
+
+struct FunctionEnd {
+  Id function = 0;
+  std::vector<TensorRef> out;
+  std::vector<Id> dirty;
+  std::string opaque;
+};
+
+struct Cut {
+  enum class How : std::uint8_t { data, detach, rewrap, copy };
+  Id id = 0;
+  How how = How::data;
+  Id site = 0;
+  Id lib = 0;
+  TensorRef from;
+  TensorRef to;
+};
+
+struct Assign {
+  Id id = 0;
+  Id site = 0;
+  Id lib = 0;
+  TensorRef old;
+  TensorRef from;
+  TensorRef to;
+};
+
+struct Escape {
+  Id id = 0;
+  std::string how;
+  Id site = 0;
+  Id lib = 0;
+  TensorRef from;
+  bool refused = false;
+};
+
+struct ByteRange {
+  std::int64_t begin = 0;
+  std::int64_t end = 0;  // exclusive, not below `begin`
+};
+
+struct Write {
+  Id id = 0;
+  std::string how;
+  Id site = 0;
+  Id lib = 0;
+  Id storage = 0;
+  std::vector<ByteRange> ranges;
+};
+
+struct Resize {
+  Id id = 0;
+  Id site = 0;
+  Id lib = 0;
+  Id storage = 0;
+  std::int64_t old_bytes = 0;
+  std::int64_t bytes = 0;
+  std::vector<TensorRef> live;
+};
+
+struct Hook {
+  Id id = 0;
+  Id site = 0;
+  TensorRef tensor;
+};
+
+struct Vmap {
+  Id site = 0;
+  std::int64_t batch = 0;
+  std::vector<std::vector<std::int64_t>> shapes;
+  std::vector<std::optional<std::int64_t>> in_dims;
+};
+
+struct VmapEnd {};
+
+struct Backward {
+  Id id = 0;
+  Id site = 0;
+  Id parent = 0;
+  std::vector<TensorRef> roots;
+  std::vector<Edge> nodes;
+  std::vector<TensorRef> inputs;
+  bool returns = false;
+  bool retain = false;
+  bool create = false;
+  bool checked = false;
+};
+
+struct Changed {
+  std::size_t saved = 0;  // index into the node's `saved`; not checked against its length
+  std::int64_t version = 0;
+  double drift = -1;
+};
+
+struct Run {
+  Id node = 0;
+  std::vector<Changed> changed;
+};
+
+struct NonFinite {
+  Id node = 0;
+  bool incoming = false;
+};
+
+struct Altered {
+  Id site = 0;
+  Id hook = 0;
+  Id node = 0;
+};
+
+struct LeafGrad {
+  Id leaf = 0;
+  Id storage = 0;
+};
+
+struct BackwardEnd {
+  Id pass = 0;
+  bool failed = false;
+  std::vector<LeafGrad> grads;
+};
+
+struct Optimizer {
+  Id id = 0;
+  std::string type;
+  Id site = 0;
+  std::vector<TensorRef> params;
+};
+
+struct Step {
+  Id optimizer = 0;
+  Id site = 0;
+  std::vector<LeafGrad> grads;
+};
+
+struct StepEnd {
+  Id optimizer = 0;
+};
+
+struct Scaler {
+  Id site = 0;
+};
+
+struct SetGrad {
+  Id site = 0;
+  std::vector<Id> tensors;
+  Id storage = 0;
+};
+
+struct Parameter {
+  Id site = 0;
+  TensorRef t;
+  Id replaces = 0;
+};
+
+struct Dead {
+  std::vector<Id> nodes;
+  std::vector<Id> storages;
+  std::vector<Id> tensors;
+};
+
+struct Holders {
+  Id storage = 0;
+  std::int64_t bytes = 0;
+  std::vector<TensorRef> tensors;
+  bool final = false;
+};
+
+struct Kept {
+  Id site = 0;
+  Id node = 0;
+};
+
+struct Batched {
+  std::string name;
+  std::vector<std::int64_t> inner;
+  std::vector<std::int64_t> outer;
+};
+
+struct Error {
+  Id site = 0;
+  Id lib = 0;
+  Id node = 0;
+  std::string type;
+  std::string message;
+  std::string kind;
+  std::string op;  // the op's name; a `def` id in the trace is turned into its name
+  bool fatal = false;
+  std::vector<TensorRef> tensors;
+  std::vector<Id> stack;
+  std::vector<Batched> batched;
+};
+
+struct Gap {
+  std::string what;
+  std::string reason;
+  Id site = 0;
+};
+
+struct Window {
+  bool open = false;
+  bool ran_on = false;
+};
+
+struct End {
+  int exit_code = 0;
+  int signal = 0;
+};
+
+// `pos + size` does not overflow, but lies beyond the end of a values file that was cut short.
+struct Value {
+  Id at = 0;
+  Id storage = 0;
+  std::int64_t begin = 0;
+  std::int64_t size = 0;
+  std::int64_t pos = 0;
+  bool after = false;
+  bool choice = false;
+};
+
+struct Gradient {
+  enum class Role : std::uint8_t { root, seed, leaf, input, incoming, outgoing, before, after };
+  Role role = Role::root;
+  std::size_t index = 0;  // not checked against the list that it indexes
+  Id layout = 0;
+  std::int64_t pos = 0;
+  Id of = 0;
+};
+
+struct Norms {
+  Id node = 0;
+  std::vector<double> incoming;  // NaN for `null`
+};
+
+struct EscapeProbe {
+  Id escape = 0;
+  std::vector<double> controls;
+  std::vector<double> steps;
+  std::vector<double> losses;  // as many as `steps`, unless `failed`
+  std::string dtype;
+  double scale = 0;
+  std::string failed;
+};
+
+struct FunctionProbe {
+  Id function = 0;
+  std::size_t input = 0;
+  std::int64_t element = -1;
+  double claimed = 0;
+  double magnitude = 0;
+  double control = 0;
+  std::vector<double> steps;
+  std::vector<double> values;  // as many as `steps`, unless `failed`
+  std::string dtype;
+  std::string failed;
+};
+
+}  // namespace gradsan::trace

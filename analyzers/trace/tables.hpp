@@ -1,0 +1,56 @@
+// The declarations of a trace, which the reader fills as it goes.
+#pragma once
+
+#include <deque>
+#include <string>
+#include <string_view>
+#include <unordered_map>
+#include <vector>
+
+#include "analyzers/report.hpp"
+#include "analyzers/trace/events.hpp"
+
+namespace gradsan::trace {
+
+// Entries by id. References stay valid; an id that was not declared, such as 0, gives an empty entry.
+template <class T>
+class Table {
+ public:
+  bool has(Id id) const { return id < index_.size() && index_[id] != nullptr; }
+  const T& operator[](Id id) const { return has(id) ? *index_[id] : empty_; }
+  Id limit() const { return index_.size(); }  // above every declared id
+  std::size_t size() const { return entries_.size(); }
+
+  T& declare(Id id) {
+    if (id >= index_.size()) index_.resize(id + 1);
+    if (index_[id] == nullptr) index_[id] = &entries_.emplace_back();
+    return *index_[id];
+  }
+
+ private:
+  std::deque<T> entries_;
+  std::vector<T*> index_;
+  T empty_{};
+};
+
+struct Tables {
+  Tables() = default;
+  Tables(const Tables&) = delete;
+  Tables& operator=(const Tables&) = delete;
+  ~Tables() = default;
+
+  Header header;
+  Table<File> files;
+  Table<Site> sites;
+  Table<Layout> layouts;
+  Table<Def> defs;
+  Table<Module> modules;
+  std::unordered_map<Id, std::string> names;  // by tensor
+
+  Location location(Id site) const;
+  bool in_library(Id site) const { return files[sites[site].file].library; }
+  // A parameter's or buffer's dotted name, or "".
+  std::string_view name(Id tensor) const;
+};
+
+}  // namespace gradsan::trace
