@@ -1,0 +1,6 @@
+// The whole engine, except for the Catch2 matcher in gradsan/catch.hpp.
+#pragma once
+
+#include "gradsan/autograd.hpp"
+#include "gradsan/ops.hpp"
+#include "gradsan/tensor.hpp"

@@ -1,0 +1,33 @@
+// Ops by their ATen names, for the replay and for `gradsan ops`. Not installed.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "gradsan/tensor.hpp"
+
+namespace gradsan {
+
+/// One argument of an ATen schema. An undefined Tensor in a list is None.
+using Arg = std::variant<std::monostate, bool, std::int64_t, double, std::string, DType, Tensor,
+                         std::vector<std::int64_t>, std::vector<double>, std::vector<Tensor>>;
+
+struct OpDef;
+
+/// `name` has no overload and no trailing underscore: "add". Null if the engine has no such op.
+const OpDef* find_op(std::string_view name);
+
+/// Runs the op, functionally and differentiably, on all of its schema's arguments in order. Returns the
+/// outputs with lists flattened. Throws Error for an unknown overload and for bad arguments.
+std::vector<Tensor> call_op(const OpDef& op, std::string_view overload, std::span<const Arg> args);
+
+/// Sorted.
+std::vector<std::string> op_names();
+
+/// Makes ops throw Error where the large tensors of this process would exceed `bytes` in all.
+void limit_tensor_memory(std::size_t bytes);
+
+}  // namespace gradsan
