@@ -76,7 +76,8 @@ void Decoder::decode_arg(const Field& field, Arg& arg) const {
   switch (type) {
     case Type::OBJECT: {
       arg.kind = Arg::Kind::none;
-      for (const auto [key, value] : field.value.get_object().value_unsafe()) {
+      const simdjson::dom::object object = field.value;
+      for (const auto [key, value] : object) {
         const Field inner{value, field.key};
         if (key == "t") {
           arg.kind = Arg::Kind::tensor;
