@@ -39,11 +39,11 @@ class InferenceMode {
 /// Adds the gradients of `outputs` to `grad()` of every leaf that they depend on. `grad_outputs` may be
 /// left out for outputs of one element.
 void backward(TensorList outputs, TensorList grad_outputs = {}, BackwardOptions options = {},
-              Location where = {});
+              CallSite where = {});
 
 /// Returns the gradients of `outputs` with respect to `inputs`, and accumulates nothing.
 std::vector<Tensor> grad(TensorList outputs, TensorList inputs, TensorList grad_outputs = {},
-                         BackwardOptions options = {}, Location where = {});
+                         BackwardOptions options = {}, CallSite where = {});
 
 /// What a custom function's forward passes on to its backward.
 class Context {
@@ -66,21 +66,21 @@ class Function {
   struct Step {
     template <class F>
       requires std::is_invocable_v<F&, Context&, TensorList>
-    Step(F step, Location here = {})
+    Step(F step, CallSite here = {})
         : run([step = std::move(step)](Context& context, TensorList tensors) mutable {
             return std::vector<Tensor>{step(context, tensors)};
           }),
           where(here) {}
     std::function<std::vector<Tensor>(Context&, TensorList)> run;
-    Location where;
+    CallSite where;
   };
 
   Function(std::string name, Step forward, Step backward);
 
-  std::vector<Tensor> apply(TensorList inputs, Location where = {}) const;
+  std::vector<Tensor> apply(TensorList inputs, CallSite where = {}) const;
   /// For functions with one output.
-  Tensor operator()(const Tensor& x, Location where = {}) const;
-  Tensor operator()(const Tensor& a, const Tensor& b, Location where = {}) const;
+  Tensor operator()(const Tensor& x, CallSite where = {}) const;
+  Tensor operator()(const Tensor& a, const Tensor& b, CallSite where = {}) const;
 
  private:
   friend class FunctionNode;

@@ -41,23 +41,23 @@ constexpr DType dtype_of() {
   }
 }
 
-/// A place in the source. As the parameter `Location where = {}` it is the caller's line.
-struct Location : std::source_location {
-  constexpr Location(std::source_location here = std::source_location::current())
+/// A place in the source. As the parameter `CallSite where = {}` it is the caller's line.
+struct CallSite : std::source_location {
+  constexpr CallSite(std::source_location here = std::source_location::current())
       : std::source_location(here) {}
 };
 
 /// What every function of the engine throws.
 class Error : public std::runtime_error {
  public:
-  explicit Error(const std::string& message, Location where = {})
+  explicit Error(const std::string& message, CallSite where = {})
       : std::runtime_error(message), where_(where) {}
 
   /// The call that failed.
-  Location where() const { return where_; }
+  CallSite where() const { return where_; }
 
  private:
-  Location where_;
+  CallSite where_;
 };
 
 /// A borrowed list, for parameters: takes `{a, b}`, a vector, an array or a span.
@@ -99,10 +99,10 @@ using TensorList = List<Tensor>;
 /// cannot have a default argument.
 class Operand {
  public:
-  Operand(const Tensor& tensor, Location where = {}) : tensor_(&tensor), where_(where) {}
+  Operand(const Tensor& tensor, CallSite where = {}) : tensor_(&tensor), where_(where) {}
   template <class T>
     requires std::is_arithmetic_v<T>
-  Operand(T number, Location where = {}) : where_(where) {
+  Operand(T number, CallSite where = {}) : where_(where) {
     if constexpr (std::is_floating_point_v<T>) {
       real_ = number;
     } else {
@@ -111,7 +111,7 @@ class Operand {
     }
   }
 
-  Location where() const { return where_; }
+  CallSite where() const { return where_; }
 
  private:
   friend class Value;
@@ -119,7 +119,7 @@ class Operand {
   double real_ = 0;
   std::int64_t integer_ = 0;
   DType dtype_ = DType::float64;
-  Location where_;
+  CallSite where_;
 };
 
 }  // namespace gradsan
