@@ -1,0 +1,177 @@
+#include "viz/wording.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+
+#include "viz/escape.hpp"
+#include "viz/fingerprint.hpp"
+
+namespace gradsan::viz {
+namespace {
+
+constexpr std::size_t most_parameters = 6;
+constexpr std::size_t most_ranks = 16;
+
+bool verified_nothing(const Coverage& coverage) {
+  return coverage.checked_passes == 0 || (coverage.nodes > 0 && coverage.replayed + coverage.probed == 0);
+}
+
+bool failure_unexplained(const Report& report) {
+  return report.program.exit_code.value_or(0) != 0 &&
+         std::ranges::none_of(report.findings, &Finding::explains_failure);
+}
+
+std::string gradients_summary(const Coverage& coverage) {
+  const std::string passes = counted(coverage.backward_passes, "backward pass");
+  if (coverage.backward_passes == 0) {
+    return fmt::format("no backward pass in {}, so no gradient checked", counted(coverage.ops, "op"));
+  }
+  if (!coverage.gradients_checked) {
+    return fmt::format("linted {}, gradient values not checked (`gradsan check` does that)", passes);
+  }
+  if (verified_nothing(coverage)) return fmt::format("no gradient verified in {}", passes);
+  return fmt::format("gradients checked in {} of {} ({}: {} replayed, {} probed)",
+                     with_commas(coverage.checked_passes), passes, counted(coverage.nodes, "node"),
+                     with_commas(coverage.replayed), with_commas(coverage.probed));
+}
+
+}  // namespace
+
+std::string_view name_of(Severity severity) {
+  if (severity == Severity::error) return "error";
+  return severity == Severity::warning ? "warning" : "note";
+}
+
+std::string_view name_of(Verdict verdict) {
+  if (verdict == Verdict::pass) return "pass";
+  return verdict == Verdict::fail ? "fail" : "inconclusive";
+}
+
+std::string_view name_of(DataUse::Status status) {
+  if (status == DataUse::Status::harmful) return "harmful";
+  if (status == DataUse::Status::harmless) return "harmless";
+  return status == DataUse::Status::unchecked ? "unchecked" : "not-executed";
+}
+
+std::string with_commas(std::uint64_t number) {
+  std::string digits = std::to_string(number);
+  for (std::size_t end = digits.size(); end > 3; end -= 3) digits.insert(end - 3, ",");
+  return digits;
+}
+
+std::string counted(std::uint64_t count, std::string_view noun) {
+  const std::string_view ending = count == 1 ? "" : noun.ends_with('s') ? "es" : "s";
+  return fmt::format("{} {}{}", with_commas(count), noun, ending);
+}
+
+std::string join(std::span<const std::string> parts, std::string_view separator) {
+  std::string out;
+  for (const std::string& part : parts) {
+    if (&part != parts.data()) out += separator;
+    out += part;
+  }
+  return out;
+}
+
+std::string list_some(std::span<const std::string> parts, std::size_t most) {
+  if (parts.size() <= most) return join(parts, ", ");
+  return fmt::format("{} and {} more", join(parts.first(most - 1), ", "),
+                     with_commas(parts.size() - most + 1));
+}
+
+std::string place_name(const Location& where, const Program& program, const std::filesystem::path& root) {
+  if (where.file.empty()) return "unknown place";
+  const std::string file = relative_path(where.file, program, root);
+  return where.line > 0 ? fmt::format("{}:{}", file, where.line) : file;
+}
+
+Span marked_span(const Location& where) {
+  const std::string_view code = trim(where.text);
+  const auto first = static_cast<std::size_t>(code.data() - where.text.data());
+  const Span whole{first, first + code.size()};
+  if (where.column < 0 || where.end_column <= where.column) return whole;
+  const std::size_t begin = std::max(whole.begin, character_start(where.text, where.column));
+  const std::size_t end = std::min(whole.end, character_start(where.text, where.end_column));
+  if (begin >= end || where.line <= 0) return whole;
+  const std::string_view line = where.text;
+  return {begin, end, count_characters(line.substr(0, begin)) + 1, count_characters(line.substr(0, end)) + 1};
+}
+
+std::vector<std::string> finding_notes(const Finding& finding) {
+  std::vector<std::string> notes = finding.details;
+  if (!finding.parameters.empty()) {
+    std::vector<std::string> names;
+    names.reserve(finding.parameters.size());
+    for (const std::string& name : finding.parameters) names.push_back("`" + name + "`");
+    notes.push_back(fmt::format("Affects {}.", list_some(names, most_parameters)));
+  }
+  if (finding.count > 1) notes.push_back(fmt::format("Happened {} times.", with_commas(finding.count)));
+  if (!finding.ranks.empty()) {
+    std::vector<std::string> ranks;
+    ranks.reserve(finding.ranks.size());
+    for (const int rank : finding.ranks) ranks.push_back(std::to_string(rank));
+    notes.push_back(
+        fmt::format("Seen on rank{} {}.", ranks.size() == 1 ? "" : "s", list_some(ranks, most_ranks)));
+  }
+  return notes;
+}
+
+std::string describe(const Unchecked& place) {
+  return place.op.empty() ? place.reason : fmt::format("`{}`: {}", place.op, place.reason);
+}
+
+std::vector<Caveat> caveats(const Report& report) {
+  const Coverage& coverage = report.coverage;
+  std::vector<Caveat> found;
+  if (failure_unexplained(report)) {
+    const std::string& exception = report.program.exception;
+    found.push_back({"program-failed", true,
+                     fmt::format("The program failed with status {}, and no finding explains it{}{}",
+                                 *report.program.exit_code, exception.empty() ? "." : ": ", exception)});
+  }
+  if (!coverage.complete) {
+    found.push_back({"incomplete-trace", false,
+                     "The trace is incomplete: it was cut short, and nothing after the cut was checked."});
+  }
+  if (!coverage.whole_run) {
+    found.push_back({"window-closed", false,
+                     "The program ran on after the recording window closed, and the rest was not checked. "
+                     "`--steps all` records the whole run."});
+  }
+  if (coverage.gradients_checked && coverage.backward_passes > 0 && verified_nothing(coverage)) {
+    found.push_back(
+        {"nothing-verified", true, "The program ran a backward pass, but no gradient could be verified."});
+  }
+  return found;
+}
+
+std::size_t count_findings(const Report& report, Severity severity) {
+  return std::ranges::count(report.findings, severity, &Finding::severity);
+}
+
+std::string tally(const Report& report) {
+  std::vector<std::string> parts;
+  for (const Severity severity : {Severity::error, Severity::warning, Severity::note}) {
+    if (severity == Severity::note && parts.empty()) parts.emplace_back("no errors or warnings");
+    if (const std::size_t count = count_findings(report, severity))
+      parts.push_back(counted(count, name_of(severity)));
+  }
+  if (report.suppressed > 0) parts.push_back(with_commas(report.suppressed) + " silenced");
+  return join(parts, ", ");
+}
+
+std::string coverage_summary(const Report& report) {
+  const Coverage& coverage = report.coverage;
+  std::vector<std::string> parts{gradients_summary(coverage)};
+  if (!coverage.unchecked.empty())
+    parts.push_back(counted(coverage.unchecked.size(), "place") + " unchecked");
+  if (!coverage.complete) parts.emplace_back("trace incomplete");
+  if (!coverage.whole_run) parts.emplace_back("not the whole run");
+  if (failure_unexplained(report)) parts.emplace_back("program failed");
+  return join(parts, "; ");
+}
+
+std::string summary_line(const Report& report) { return tally(report) + "; " + coverage_summary(report); }
+
+}  // namespace gradsan::viz

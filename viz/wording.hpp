@@ -1,0 +1,64 @@
+// The words and sentences that all formats share, so that they say the same thing.
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "analyzers/report.hpp"
+
+namespace gradsan::viz {
+
+std::string_view name_of(Severity severity);
+std::string_view name_of(Verdict verdict);
+std::string_view name_of(DataUse::Status status);
+
+// "1,000".
+std::string with_commas(std::uint64_t number);
+// "1 node", "2 nodes", "2 passes".
+std::string counted(std::uint64_t count, std::string_view noun);
+std::string join(std::span<const std::string> parts, std::string_view separator);
+// "a, b and 3 more".
+std::string list_some(std::span<const std::string> parts, std::size_t most);
+
+// "train.py:14", with the file relative to `root`.
+std::string place_name(const Location& where, const Program& program, const std::filesystem::path& root);
+
+// The part of a source line that a location marks: its span, or else the line without blanks around it.
+struct Span {
+  std::size_t begin = 0;  // bytes, on character boundaries
+  std::size_t end = 0;
+  // In characters from 1, as editors count them, and with the end exclusive. Both are 0 for a whole line.
+  std::size_t column = 0;
+  std::size_t end_column = 0;
+
+  bool exact() const { return column != 0; }
+};
+Span marked_span(const Location& where);
+
+// The evidence of a finding, then its parameters, repeats and ranks, a sentence each.
+std::vector<std::string> finding_notes(const Finding& finding);
+
+// "`op`: reason".
+std::string describe(const Unchecked& place);
+
+// A reason, other than a place in the code, why the report does not cover the whole run.
+struct Caveat {
+  std::string_view id;
+  bool fails = false;  // the run fails because of it, even without `--strict`
+  std::string text;
+};
+std::vector<Caveat> caveats(const Report& report);
+
+std::size_t count_findings(const Report& report, Severity severity);
+// "1 error, 2 warnings" or "no errors or warnings", with the number of notes and of silenced findings.
+std::string tally(const Report& report);
+// How much was verified and what was left out.
+std::string coverage_summary(const Report& report);
+// Both of these, as the last line of a report.
+std::string summary_line(const Report& report);
+
+}  // namespace gradsan::viz
