@@ -91,6 +91,10 @@ class List {
   std::size_t size_ = 0;
 };
 
+namespace detail {
+class Value;
+}
+
 class Tensor;
 using IntList = List<std::int64_t>;
 using TensorList = List<Tensor>;
@@ -114,7 +118,7 @@ class Operand {
   CallSite where() const { return where_; }
 
  private:
-  friend class Value;
+  friend class detail::Value;
   const Tensor* tensor_ = nullptr;
   double real_ = 0;
   std::int64_t integer_ = 0;
