@@ -27,7 +27,7 @@ struct BackwardOptions {
 class Tensor {
  public:
   /// An undefined tensor, PyTorch's None.
-  Tensor() = default;
+  Tensor() noexcept : impl_(nullptr) {}
   Tensor(const Tensor& other) noexcept;
   Tensor(Tensor&& other) noexcept : impl_(std::exchange(other.impl_, nullptr)) {}
   /// Only for named tensors: `x[0] = y` would rebind a temporary. Write `x[0].copy_(y)` or `index_put_`.

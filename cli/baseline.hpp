@@ -1,0 +1,40 @@
+// Findings that a project has accepted, by file, rule and the text of the line.
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+
+#include "analyzers/report.hpp"
+
+namespace gradsan::cli {
+
+class Baseline {
+ public:
+  static Baseline read(const std::filesystem::path& file);
+
+  // The warnings and errors of `report`, to be stored in `file`.
+  static Baseline of(const Report& report, const std::filesystem::path& file);
+  void write() const;
+
+  // Removes the accepted findings and returns their number.
+  std::size_t apply(Report& report) const;
+
+ private:
+  struct Entry {
+    std::string file;
+    std::string rule;
+    std::string text;
+    auto operator<=>(const Entry&) const = default;
+  };
+
+  std::filesystem::path root() const;
+
+  std::filesystem::path file_;
+  std::map<Entry, std::size_t> counts_;  // equal lines in one file are accepted only so many times
+};
+
+// A recorded file relative to `root`, or, for a trace from elsewhere, to the folder that its program ran in.
+std::string portable_path(const std::string& file, const Program& program, const std::filesystem::path& root);
+
+}  // namespace gradsan::cli

@@ -1,0 +1,87 @@
+#include "cli/filter.hpp"
+
+#include <fmt/core.h>
+#include <fnmatch.h>
+
+#include <algorithm>
+
+#include "cli/comments.hpp"
+#include "cli/files.hpp"
+#include "cli/text.hpp"
+#include "viz/wording.hpp"
+
+namespace gradsan::cli {
+namespace {
+
+// Whether `pattern` matches `path` or a folder above it. `**` stands for any number of folders.
+bool matches(const std::vector<std::string>& pattern, const std::vector<std::string>& path) {
+  std::vector<bool> reached(path.size() + 1);  // how many names the pattern so far can have taken
+  reached[0] = true;
+  for (const std::string& part : pattern) {
+    std::vector<bool> next(reached.size());
+    for (std::size_t i = 0; i < next.size(); ++i) {
+      next[i] = part == "**" ? reached[i] || (i > 0 && next[i - 1])
+                             : i > 0 && reached[i - 1] && fnmatch(part.c_str(), path[i - 1].c_str(), 0) == 0;
+    }
+    reached = next;
+  }
+  return !pattern.empty() && std::ranges::count(reached, true) > 0;
+}
+
+bool excludes(const Exclude& exclude, const std::string& file, const Program& program) {
+  std::vector<std::string> pattern = split(exclude.pattern, '/');
+  const bool anchored = pattern.size() > 1 || exclude.pattern.starts_with('/');
+  const std::string absolute = (fs::path(program.directory) / file).lexically_normal();
+  if (exclude.pattern.starts_with('/') && matches(pattern, split(absolute, '/'))) return true;
+
+  fs::path base = exclude.base.empty() ? fs::current_path() : exclude.base;
+  for (; !pattern.empty() && (pattern.front() == "." || pattern.front() == "..");
+       pattern.erase(pattern.begin())) {
+    if (pattern.front() == "..") base = base.parent_path();
+  }
+  if (!anchored && !pattern.empty()) pattern.insert(pattern.begin(), "**");
+  return matches(pattern, split(portable_path(file, program, base), '/'));
+}
+
+bool is_excluded(const Settings& settings, const Location& where, const Program& program) {
+  return std::ranges::any_of(settings.excludes,
+                             [&](const Exclude& exclude) { return excludes(exclude, where.file, program); });
+}
+
+void apply_settings(const Settings& settings, Report& report) {
+  std::erase_if(report.findings, [&](const Finding& finding) {
+    const bool dropped = (!settings.select.empty() && !settings.select.contains(finding.rule)) ||
+                         settings.ignore.contains(finding.rule) ||
+                         is_excluded(settings, finding.where, report.program);
+    if (dropped && finding.severity != Severity::note) ++report.suppressed;
+    return dropped;
+  });
+  std::erase_if(report.data_uses,
+                [&](const DataUse& use) { return is_excluded(settings, use.where, report.program); });
+  for (Finding& finding : report.findings) {
+    const auto chosen = settings.severities.find(finding.rule);
+    if (chosen != settings.severities.end()) finding.severity = chosen->second;
+  }
+}
+
+}  // namespace
+
+Filter::Filter(const Settings& settings) : settings_(settings) {
+  if (!settings.baseline.empty() && settings.new_baseline.empty())
+    baseline_ = Baseline::read(settings.baseline);
+}
+
+void Filter::apply(Report& report) const {
+  apply_comments(report);
+  apply_settings(settings_, report);
+  if (settings_.new_baseline.empty()) {
+    baseline_.apply(report);
+    return;
+  }
+  const Baseline written = Baseline::of(report, settings_.new_baseline);
+  written.write();
+  const std::size_t count = written.apply(report);
+  log_info(fmt::format("accepted {} in {}", viz::counted(count, "finding"), settings_.new_baseline.string()));
+}
+
+}  // namespace gradsan::cli

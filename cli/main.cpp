@@ -1,0 +1,56 @@
+#include <unistd.h>
+
+#include <cstdlib>
+#include <new>
+
+#include "cli/analysis.hpp"
+#include "cli/arguments.hpp"
+#include "cli/files.hpp"
+#include "cli/help.hpp"
+#include "cli/process.hpp"
+
+namespace gradsan::cli {
+namespace {
+
+Status print(const std::string& text) {
+  write_stream(STDOUT_FILENO, text);
+  return Status::clean;
+}
+
+Status dispatch(std::span<const std::string> arguments) {
+  if (arguments.empty()) {
+    write_stream(STDERR_FILENO, general_help());
+    return Status::usage;
+  }
+  const std::string& first = arguments.front();
+  if (first == "--version") return print("gradsan " GRADSAN_VERSION "\n");
+  if (first == "--help" || first == "-h" || first == "help") {
+    return print(arguments.size() > 1 ? command_help(find_command(arguments[1])) : general_help());
+  }
+  const Command& command = find_command(first);
+  const std::optional<Settings> settings = read_settings(command, arguments.subspan(1));
+  return settings ? command.run(*settings) : print(command_help(command));
+}
+
+Status run_main(std::span<const std::string> arguments) {
+  survive_failed_writes();
+  try {
+    return dispatch(arguments);
+  } catch (const std::bad_alloc&) {
+    log_error("out of memory; a lower --replay-memory leaves the largest passes unchecked");
+  } catch (const std::exception& error) {
+    log_error(error.what());
+  }
+  return Status::usage;
+}
+
+}  // namespace
+}  // namespace gradsan::cli
+
+int main(int argc, char** argv) {
+  const std::vector<std::string> arguments(argv + 1, argv + argc);
+  const int status = static_cast<int>(gradsan::cli::run_main(arguments));
+  // Static objects must not be destroyed under a thread that still uses them.
+  if (gradsan::cli::check_was_abandoned()) std::_Exit(status);
+  return status;
+}
