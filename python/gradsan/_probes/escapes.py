@@ -1,0 +1,299 @@
+"""Finds out whether a value that left the graph for Python comes back into the loss.
+
+The program is frozen where the value leaves. When its backward pass starts, forks of that snapshot run the
+same stretch again with the value nudged, and tell the loss that they arrive at.
+"""
+
+import math
+import os
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from types import FrameType
+from typing import Any
+
+import torch
+
+from gradsan._probes import nudge, stand_ins
+from gradsan._probes.fork import Probe, ProbeFailed, Snapshot, take_snapshot
+from gradsan._probes.tensors import dtype_name, number, physical, require_cpu, unobserved
+
+# Relative to the value. A large step rises above rounding, and a small one stays on its side of a branch.
+_STEPS = (3e-2, 4e-3, 5e-4)
+# Each one can come to hold a copy of the program's memory. Later sites share the last.
+_MOST_SNAPSHOTS = 4
+_LONGEST_STRETCH_SECONDS = 60.0
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+@dataclass(frozen=True)
+class _Request:
+    copied: frozenset[int]  # call stacks at which arrays are copied, so that only the nudge differs
+    nudged: frozenset[int]
+    step: float
+    last_pass: int
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    loss: float
+    stack: int  # of the backward call
+    same_data: bool
+
+
+@dataclass
+class _Start:
+    """A moment that probes can start from."""
+
+    snapshot: Snapshot
+    cpu_time: float
+
+
+@dataclass
+class _Site:
+    """A line's escapes since the last pass."""
+
+    first_escape: int
+    scale: float = 1.0
+    stacks: set[int] = field(default_factory=set)
+    start: _Start | None = None
+    failure: str | None = None
+    probed: bool = False
+
+
+class EscapeProbes:
+    def __init__(self, emit: Callable[[dict[str, Any]], None], seed: int) -> None:
+        self._emit, self._seed = emit, seed
+        self._passes = 0
+        self._visits: Counter[int] = Counter()  # for each site, the passes that it came before
+        self._seen: set[int] = set()
+        self._overdue: set[int] = set()
+        self._pending: dict[int, _Site] = {}
+        self._starts: list[_Start] = []
+        self._inside: _Inside | None = None
+
+    def escape(self, escape: int, site: int, tensor: Any, value: Any) -> Any:
+        if self._inside is None:
+            self._seen.add(site)
+            if site not in self._pending and self._is_due(site):
+                self._begin(escape, site, tensor, value)
+        if self._inside is not None:
+            return self._inside.nudged(value)
+        if site in self._pending:
+            self._pending[site].stacks.add(_call_stack())
+        return value
+
+    def backward(self, roots: Sequence[Any], create: bool, checked: bool) -> None:
+        self._passes += 1
+        if self._inside is not None:
+            self._inside.backward(roots, self._passes)
+            return
+        # A pass that builds a graph is often a step on the way to the loss, so the sites stay for that.
+        sites = [site for site in self._pending.values() if not (create and site.probed)]
+        if sites:
+            self._probe(sites, roots)
+        if checked:
+            self._overdue |= self._seen - self._pending.keys()
+        self._overdue -= self._pending.keys()
+        self._visits.update(self._seen)
+        self._seen.clear()
+        if not create:
+            self.forget()
+
+    def forget(self) -> None:
+        """Drops the escapes so far: they belong to no later pass."""
+        if self._inside is None:
+            self._pending.clear()
+            while self._starts:
+                self._starts.pop().snapshot.close()
+
+    def close(self) -> None:
+        if self._inside is not None:
+            self._inside.probe.give_up("in a probe, the program failed or ended before the backward pass")
+        self.forget()
+
+    def _is_due(self, site: int) -> bool:
+        visits = self._visits[site]
+        return visits & (visits + 1) == 0 or site in self._overdue  # before passes 1, 2, 4, 8, ...
+
+    def _begin(self, escape: int, site: int, tensor: Any, value: Any) -> None:
+        pending = self._pending[site] = _Site(escape)
+        try:
+            require_cpu([tensor])
+            if not nudge.can_nudge(value):
+                raise ProbeFailed(f"a probe cannot change a value of type {type(value).__name__}")
+            if len(self._starts) < _MOST_SNAPSHOTS:
+                fork = take_snapshot()
+                if isinstance(fork, Probe):
+                    self._inside = _Inside(fork, self._seed)
+                    return
+                self._starts.append(_Start(fork, time.process_time()))
+        except ProbeFailed as failure:
+            pending.failure = str(failure)
+        else:
+            pending.start, pending.scale = self._starts[-1], nudge.size_of(value)
+
+    def _probe(self, sites: list[_Site], roots: Sequence[Any]) -> None:
+        for site in sites:
+            site.probed = True
+        try:
+            require_cpu(roots)
+        except ProbeFailed as failure:
+            for site in sites:
+                site.failure = str(failure)
+        ready = [site for site in sites if site.failure is None]
+        results = _Experiment(ready, self._passes, roots).run() if ready else {}
+        for site in sites:
+            self._emit(
+                {
+                    "e": "escape_probe",
+                    "escape": site.first_escape,
+                    "controls": [],
+                    "steps": [],
+                    "losses": [],
+                    "dtype": dtype_name(roots[0].dtype),
+                    "scale": site.scale,
+                    **results.get(site.first_escape, {"failed": site.failure}),
+                }
+            )
+
+
+class _Experiment:
+    """The probes before one backward pass. Where every site only logs, one or two forks settle them all."""
+
+    def __init__(self, sites: list[_Site], last_pass: int, roots: Sequence[Any]) -> None:
+        self._sites, self._last_pass = sites, last_pass
+        self._real = _outcome(roots)
+        self._now = time.process_time()
+        self._answers: dict[tuple[int, _Request, int], float | ProbeFailed] = {}
+
+    def run(self) -> dict[int, dict[str, Any]]:
+        """The measurements for each site's first escape."""
+        results: dict[int, dict[str, Any]] = {}
+        for position, site in enumerate(self._sites):
+            try:
+                if (loss := self._unchanged_loss(self._sites[position:])) is not None:
+                    return results | {s.first_escape: _no_effect(s, loss) for s in self._sites[position:]}
+            except ProbeFailed:
+                pass  # the fault may be another site's
+            try:
+                results[site.first_escape] = self._measure(site)
+            except ProbeFailed as failure:
+                results[site.first_escape] = {"failed": str(failure)}
+        return results
+
+    def _unchanged_loss(self, sites: list[_Site]) -> float | None:
+        loss = self._loss(sites, _STEPS[0])
+        # The program's own loss may be rounded differently, because it has more threads.
+        return loss if loss == self._real.loss or loss == self._loss(sites, 0.0) else None
+
+    def _measure(self, site: _Site) -> dict[str, Any]:
+        control = self._loss([site], 0.0)
+        steps: list[float] = []
+        losses: list[float] = []
+        failure = None
+        for step in _STEPS:
+            try:
+                if (up := self._loss([site], step)) == control and step == _STEPS[0]:
+                    return _no_effect(site, control)
+                losses += [up, self._loss([site], -step)]
+                steps += [step * site.scale, -step * site.scale]
+            except ProbeFailed as error:
+                failure = error
+        if failure and not steps:
+            raise failure
+        return {"controls": [control, self._loss([site], 0.0, repeat=1)], "steps": steps, "losses": losses}
+
+    def _loss(self, sites: list[_Site], step: float, repeat: int = 0) -> float:
+        start = sites[0].start
+        assert start is not None
+        request = _Request(
+            copied=_stacks(self._sites),
+            nudged=_stacks(sites if step else []),
+            step=step,
+            last_pass=self._last_pass,
+        )
+        key = (id(start), request, repeat)
+        if key not in self._answers:
+            try:
+                self._answers[key] = self._ask(start, request)
+            except ProbeFailed as failure:
+                self._answers[key] = failure
+        if isinstance(answer := self._answers[key], ProbeFailed):
+            raise answer
+        return answer
+
+    def _ask(self, start: _Start, request: _Request) -> float:
+        stretch = self._now - start.cpu_time
+        if stretch > _LONGEST_STRETCH_SECONDS:
+            raise ProbeFailed(f"the backward pass comes {stretch:.0f} s later, too long to run again")
+        outcome: _Outcome = start.snapshot.ask(request, seconds=20 + 10 * stretch)
+        if outcome.stack != self._real.stack:
+            raise ProbeFailed("in a probe, the program reached another backward pass")
+        if not request.step and outcome.same_data and not _is_close(outcome.loss, self._real.loss):
+            raise ProbeFailed("a probe that changes nothing does not arrive at the program's loss")
+        return outcome.loss
+
+
+class _Inside:
+    """What a probe does on its way from the snapshot to the backward pass."""
+
+    def __init__(self, probe: Probe, seed: int) -> None:
+        self.probe = probe
+        self._request: _Request = probe.request
+        self._directions = random.Random(seed)
+        self._met = False
+
+    def nudged(self, value: Any) -> Any:
+        stack = _call_stack()
+        if stack not in self._request.copied:
+            return value
+        chosen = stack in self._request.nudged
+        self._met |= chosen
+        return nudge.nudged(value, self._request.step if chosen else 0.0, self._directions)
+
+    def backward(self, roots: Sequence[Any], passes: int) -> None:
+        if passes < self._request.last_pass:
+            return
+        if self._request.nudged and not self._met:
+            self.probe.give_up("in a probe, the program did not reach this line")
+        self.probe.answer(_outcome(roots))
+
+
+def _no_effect(site: _Site, loss: float) -> dict[str, Any]:
+    return {"controls": [loss], "steps": [_STEPS[0] * site.scale], "losses": [loss]}
+
+
+def _is_close(a: float, b: float) -> bool:
+    """Loose enough for bfloat16 summed in another order: it only has to tell another path apart."""
+    return math.isclose(a, b, rel_tol=2e-2, abs_tol=1e-5)
+
+
+def _stacks(sites: list[_Site]) -> frozenset[int]:
+    return frozenset(stack for site in sites for stack in site.stacks)
+
+
+def _call_stack() -> int:
+    """Names the current place alike in the program and its forks, which number their sites apart."""
+    places = []
+    frame: FrameType | None = sys._getframe()
+    while frame is not None:
+        if not frame.f_code.co_filename.startswith(_PACKAGE):
+            places.append((frame.f_code.co_filename, frame.f_lineno))
+        frame = frame.f_back
+    return hash(tuple(places))
+
+
+def _outcome(roots: Sequence[Any]) -> _Outcome:
+    """Leaves the seeds out: computing one in NumPy and handing it to `backward` loses no gradient."""
+    loss = 0.0
+    with unobserved():
+        for root in map(physical, roots):
+            values = (root.abs() if root.numel() > 1 or root.is_complex() else root).double().flatten()
+            # Uneven weights, so that outputs with a fixed sum still show a change.
+            weights = 1 + 0.5 * torch.arange(len(values), dtype=torch.float64, device="cpu").sin()
+            loss += number(values @ weights)
+    return _Outcome(loss, _call_stack(), not stand_ins.batch_replaced)

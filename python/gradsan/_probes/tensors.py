@@ -1,0 +1,43 @@
+"""Reading tensors without the recorder, autograd or a `torch.func` transform noticing."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+
+from gradsan._probes.fork import ProbeFailed
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    with (
+        torch._C._DisableTorchDispatch(),
+        torch._C.DisableTorchFunction(),
+        torch._C._DisableFuncTorch(),
+        torch.no_grad(),
+    ):
+        yield
+
+
+def physical(tensor: Any) -> Any:
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return tensor
+
+
+def number(tensor: Any) -> float:
+    return float(torch._C.TensorBase.item(tensor))
+
+
+def dtype_name(dtype: Any) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def require_cpu(tensors: Iterable[Any]) -> None:
+    """A device's driver does not survive a fork."""
+    for tensor in tensors:
+        if tensor.device.type != "cpu":
+            raise ProbeFailed(f"probes run only on the CPU, and this tensor is on {tensor.device}")
+    if torch.cuda.is_initialized():
+        raise ProbeFailed("probes run only on the CPU, and the program uses CUDA")
