@@ -95,13 +95,9 @@ def build_filter(machine: str, loader: range, *, supervisor: bool) -> list[Instr
 
 def _rules(loader: range, supervisor: bool) -> list[tuple[Numbers, list[Instruction]]]:
     kill, skip = _verdict(_KILL), _verdict(_ERRNO)
-    writes = os.O_ACCMODE | os.O_CREAT | os.O_TRUNC
     bodies = {
-        "openat": _allow_if(2, VETTED_READ, VETTED_READ | writes)
-        + _allow_if(2, os.O_DIRECTORY, os.O_DIRECTORY | writes)
-        + _verdict_if(2, os.O_RDONLY, writes, _KILL, equal=False)
-        + _allow_from(loader)
-        + _verdict(_ERRNO | errno.EACCES),
+        "open": _open_rule(1, loader),
+        "openat": _open_rule(2, loader),
         "fcntl": [step for command in _FCNTL_COMMANDS for step in _allow_if(1, command)] + kill,
         "ioctl": _verdict(_ERRNO | errno.ENOTTY),
         "madvise": _allow_if(2, _MADV_DONTNEED) + skip,
@@ -117,6 +113,17 @@ def _rules(loader: range, supervisor: bool) -> list[tuple[Numbers, list[Instruct
         *((numbers, _verdict(_ALLOW)) for numbers in HARMLESS.values()),
         *((numbers, skip) for numbers in SKIPPED.values()),
         *((CONDITIONAL[name], body) for name, body in bodies.items()),
+    ]
+
+
+def _open_rule(flags: int, loader: range) -> list[Instruction]:
+    """Other reads fail softly: libraries look into /proc and /sys, and do without."""
+    return [
+        *_verdict_if(flags, os.O_RDONLY, os.O_ACCMODE | os.O_CREAT | os.O_TRUNC, _KILL, equal=False),
+        *_allow_if(flags, VETTED_READ, VETTED_READ),
+        *_allow_if(flags, os.O_DIRECTORY, os.O_DIRECTORY),
+        *_allow_from(loader),
+        *_verdict(_ERRNO | errno.EACCES),
     ]
 
 

@@ -90,6 +90,7 @@ SKIPPED: dict[str, Numbers] = {
 
 # Allowed for some arguments, or for the process that supervises the probes.
 CONDITIONAL: dict[str, Numbers] = {
+    "open": (2, None),
     "openat": (257, 56),
     "fcntl": (72, 25),
     "ioctl": (16, 29),
