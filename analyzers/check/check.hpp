@@ -13,7 +13,8 @@
 
 namespace gradsan {
 
-// A `gradient-mismatch`. The rules drop it if another finding in that pass is its cause.
+// A `gradient-mismatch`, or its note for a straight-through estimator. The rules drop it if another finding
+// in that pass is its cause.
 struct Mismatch {
   Finding finding;
   std::uint64_t pass = 0;
@@ -22,9 +23,11 @@ struct Mismatch {
 
 // What a cut, an assignment or an unrecorded write does to the gradient of the passes that it reaches.
 struct HiddenEffect {
-  Verdict verdict =
-      Verdict::inconclusive;  // `fail`: autograd's gradient is not that of the function computed
-  std::string evidence;       // a sentence with the numbers, or why it is inconclusive
+  // `fail`: autograd's gradient is not that of the function computed. Only the leaves that the pass reaches
+  // anyway are compared.
+  Verdict verdict = Verdict::inconclusive;
+  bool straight_through = false;  // it fails, and the true derivative through the place is zero
+  std::string evidence;           // a sentence with the numbers, or why it is inconclusive
   std::vector<std::string> parameters;
   std::uint64_t pass = 0;
   std::uint64_t moment = 0;
