@@ -22,6 +22,10 @@ if(GRADSAN_SANITIZE)
   add_link_options(-fsanitize=${GRADSAN_SANITIZE})
 endif()
 
+if(SKBUILD)
+  include(cli/prerequisites.cmake)
+endif()
+
 set(parts engine)
 if(GRADSAN_BUILD_CLI)
   list(APPEND parts analyzers viz cli)

@@ -22,6 +22,7 @@ target_compile_definitions(gradsan PRIVATE GRADSAN_VERSION="${PROJECT_VERSION}")
 install(TARGETS gradsan RUNTIME DESTINATION bin COMPONENT cli)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/python/gradsan DESTINATION ${package_dir} COMPONENT cli
   PATTERN __pycache__ EXCLUDE)
+include(wheel.cmake)
 
 if(NOT TARGET gradsan_engine)
   file(CONFIGURE OUTPUT no_engine.cpp CONTENT "#include \"engine/registry.hpp\"\nstd::vector<std::string> gradsan::op_names() { return {}; }\n")

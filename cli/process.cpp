@@ -88,13 +88,19 @@ void survive_failed_writes() {
 
 HeldSignals::HeldSignals() {
   sigemptyset(&held_);
-  sigaddset(&held_, SIGCHLD);
-  for (const int number : {SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
+  for (const int number : {SIGCHLD, SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1, SIGUSR2}) {
     struct sigaction action{};
     sigaction(number, nullptr, &action);
-    if (action.sa_handler != SIG_IGN) sigaddset(&held_, number);
+    if (action.sa_handler == SIG_IGN && number != SIGCHLD) continue;
+    sigaddset(&held_, number);
+    actions_before_[number] = action;
   }
   pthread_sigmask(SIG_BLOCK, &held_, &before_);
+  // OpenBLAS starts threads before `main`, which block nothing and so may be handed the signal.
+  struct sigaction redirect{};
+  redirect.sa_handler = [](int number) { tgkill(getpid(), getpid(), number); };
+  redirect.sa_flags = SA_RESTART;
+  for (const auto& [number, action] : actions_before_) sigaction(number, &redirect, nullptr);
 }
 
 int HeldSignals::wait() const {
@@ -108,7 +114,10 @@ void HeldSignals::discard_pending() const {
   }
 }
 
-void HeldSignals::release() const { pthread_sigmask(SIG_SETMASK, &before_, nullptr); }
+void HeldSignals::release() const {
+  for (const auto& [number, action] : actions_before_) sigaction(number, &action, nullptr);
+  pthread_sigmask(SIG_SETMASK, &before_, nullptr);
+}
 
 Companion::Companion(const std::function<void(int socket)>& work) {
   int ends[2];
@@ -141,7 +150,6 @@ TemporaryFolder::TemporaryFolder()
 
 Ending run_child(const std::vector<std::string>& command,
                  const std::map<std::string, std::string>& variables) {
-  std::signal(SIGCHLD, SIG_DFL);
   const HeldSignals held;
   const Companion witness(witness_signals);
   const pid_t child = start(command, variables, held);

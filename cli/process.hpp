@@ -31,7 +31,7 @@ class Descriptor {
 // Makes a closed pipe and a file size limit errors of `write`, and not the end of this process.
 void survive_failed_writes();
 
-// Keeps back SIGCHLD and the signals that ask a process to stop, in this thread and those that it starts.
+// Keeps back SIGCHLD and the signals that ask a process to stop. For the main thread only.
 class HeldSignals {
  public:
   HeldSignals();
@@ -46,6 +46,7 @@ class HeldSignals {
  private:
   sigset_t held_{};
   sigset_t before_{};
+  std::map<int, struct sigaction> actions_before_;
 };
 
 // A fork of this process that runs `work` with its end of a socket, which closes however this process ends.
