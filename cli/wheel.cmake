@@ -3,6 +3,8 @@
 # Unlike DT_RUNPATH, DT_RPATH also serves the libraries that those libraries load.
 target_link_options(gradsan PRIVATE LINKER:--disable-new-dtags)
 set_property(TARGET gradsan APPEND PROPERTY INSTALL_RPATH "$ORIGIN/../_lib")
+# Otherwise CMake pads the built program's path with empty entries, which mean the working directory.
+set_target_properties(gradsan PROPERTIES BUILD_WITH_INSTALL_RPATH ON INSTALL_RPATH_USE_LINK_PATH ON)
 install(TARGETS gradsan RUNTIME DESTINATION gradsan/_bin COMPONENT wheel EXCLUDE_FROM_ALL)
 
 install(CODE [[
