@@ -1,0 +1,93 @@
+"""Recording a block of code in this process."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from typing import Literal
+
+from gradsan import _program, _recorder
+from gradsan._program import StrPath
+from gradsan._report import Report
+from gradsan._trace import Trace
+
+Steps = int | Literal["all"]
+
+
+@contextlib.contextmanager
+def watch(
+    *,
+    ignore: str | Iterable[str] = (),
+    steps: Steps = 100,
+    skip: int = 0,
+    probe: bool = True,
+    seed: int = 0,
+    trace: StrPath | None = None,
+    show: bool = True,
+) -> Iterator[Report]:
+    """Records the block, and fills the report when it ends. An exception passes through, explained.
+
+    Args:
+        ignore: rules to leave out of the report.
+        steps: how many backward passes to record, or "all"; the rest of the block runs at full speed.
+        skip: how many backward passes to let by first.
+        probe: whether to fork the process to measure what cannot be replayed.
+        seed: the seed of the finite differences' directions.
+        trace: where to keep the trace, for `gradsan check` and `gradsan graph`.
+        show: whether to show the report, in the notebook's cell or on standard error.
+    """
+    recorded = Trace(trace, analysis_options(ignore, seed))
+    report = Report(recorded)
+    owner = os.getpid()
+    recording = start(recorded, steps=steps, skip=skip, probe=probe, seed=seed)
+    try:
+        with recording:
+            yield report
+    finally:
+        if os.getpid() == owner:  # a fork that leaves the block has nothing to report
+            report._analyse()
+            if show:
+                report._show()
+
+
+def analysis_options(ignore: str | Iterable[str], seed: int) -> list[str]:
+    """Checks the arguments now, and not after a long block has run."""
+    _require_count("seed", seed, 0)
+    rules = [ignore] if isinstance(ignore, str) else list(ignore)
+    for rule in rules:
+        _program.require_rule(rule)
+    return [f"--seed={seed}", *(f"--ignore={rule}" for rule in rules)]
+
+
+def start(
+    trace: Trace, *, steps: Steps, skip: int = 0, probe: bool, seed: int, name: str | None = None
+) -> contextlib.ExitStack:
+    """Starts recording. Leaving the result's `with` block stops it."""
+    if steps != "all":
+        _require_count("steps", steps, 1)
+    _require_count("skip", skip, 0)
+    options = _recorder.Options(
+        trace=os.fspath(trace.path),
+        program=name or os.path.basename(sys.argv[0] if sys.argv else ""),
+        steps=None if steps == "all" else steps,
+        skip=skip,
+        probe=probe,
+        seed=seed,
+        ops=_program.replayed_ops(),
+    )
+    recording = _recorder.start(options)
+
+    def stop(_type: object, error: BaseException | None, _traceback: object) -> None:
+        # An exit, an interrupt or a skipped test is no failure of the watched code.
+        if isinstance(error, Exception):
+            recording.ended_by(error)
+        recording.stop(int(isinstance(error, Exception)))
+
+    stack = contextlib.ExitStack()
+    stack.push(stop)
+    return stack
+
+
+def _require_count(name: str, value: object, least: int) -> None:
+    if not isinstance(value, int) or value < least:
+        raise ValueError(f"`{name}` must be a whole number, {least} or more, but is {value!r}")

@@ -1,0 +1,19 @@
+"""The predictions are a new tensor, so `sigmoid` keeps the values that it saved."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 1))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+x = 3 * torch.randn(32, 4)
+labels = (x[:, :1] > 0).float()
+
+for step in range(3):
+    optimizer.zero_grad()
+    probs = torch.sigmoid(model(x))
+    loss = (probs - labels).square().mean()
+    accuracy = (probs.detach().round() == labels).float().mean()
+    loss.backward()
+    optimizer.step()
+    print(f"step {step}: loss {loss.item():.4f}, accuracy {accuracy.item():.2f}")
