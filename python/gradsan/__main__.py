@@ -5,7 +5,7 @@ import shlex
 import sys
 from pathlib import Path
 
-from gradsan._program import GradsanError, find_program
+from gradsan._executable import main
 
 _OTHER_COMMANDS = ("lint", "check", "graph", "explain", "ops", "completion", "help")
 _GENERAL_OPTIONS = ("-h", "--help", "-V", "--version")
@@ -60,15 +60,6 @@ def _with_trace_of_rank(arguments: list[str], rank: str) -> list[str]:
     return [*kept, "-o", f"{stem}.rank{rank}{_SUFFIX}", *program]
 
 
-def main() -> int:
-    rank = os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None
-    try:
-        program = find_program()
-    except GradsanError as error:
-        print(f"gradsan: error: {error}", file=sys.stderr)
-        return 2
-    os.execv(program, ["gradsan", *translate(sys.argv[1:], rank)])
-
-
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.argv[1:] = translate(sys.argv[1:], os.environ.get("RANK") if "WORLD_SIZE" in os.environ else None)
+    main()

@@ -7,6 +7,8 @@ import subprocess
 from collections.abc import Collection
 from pathlib import Path
 
+from gradsan._executable import find_executable
+
 StrPath = str | os.PathLike[str]
 
 
@@ -15,27 +17,19 @@ class GradsanError(RuntimeError):
 
 
 @functools.cache
-def find_program() -> Path:
-    package = Path(__file__).absolute().parent
-    candidates = [package / "_bin" / "gradsan"]
-    if package.parent.match("share/gradsan/python"):  # after `cmake --install`
-        candidates.append(package.parents[3] / "bin" / "gradsan")
-    checkout = package.resolve().parent.parent
-    if (checkout / "CMakeLists.txt").is_file():
-        candidates.append(Path(os.environ.get("GRADSAN_BUILD_DIR", checkout / "build"), "bin", "gradsan"))
-    for candidate in [*candidates, shutil.which("gradsan")]:
-        if candidate and os.access(candidate, os.X_OK):
-            return Path(candidate).absolute()
-    raise GradsanError(
-        "the gradsan program is neither in this package nor on the PATH; "
-        "install gradsan again, or in a checkout run ./dev build"
-    )
+def _find_program() -> Path:
+    try:
+        return find_executable().absolute()
+    except FileNotFoundError as error:
+        if on_path := shutil.which("gradsan"):
+            return Path(on_path).absolute()
+        raise GradsanError(str(error)) from None
 
 
 def run(*arguments: StrPath, cwd: StrPath | None = None, accepted: Collection[int] = (0,)) -> str:
     """Returns the program's standard output."""
     done = subprocess.run(
-        [find_program(), *arguments], cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, check=False
+        [_find_program(), *arguments], cwd=cwd, stdin=subprocess.DEVNULL, capture_output=True, check=False
     )
     if done.returncode not in accepted:
         message = done.stderr.decode(errors="replace").strip().removeprefix("gradsan: ")

@@ -1,0 +1,275 @@
+"""`gradsan.watch`, `check` and `assert_gradients`."""
+
+import gc
+import json
+import pickle
+import random
+import subprocess
+import sys
+from dataclasses import dataclass
+
+import gradsan
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.save_for_backward(x)
+        ctx.factor = factor
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return grad * ctx.factor * ctx.saved_tensors[0] ** 2, None
+
+
+cube = Cube.apply  # bound before any recording starts, as libraries do
+
+
+def leaf(*shape, dtype=torch.float32):
+    return torch.randn(*shape, dtype=dtype, generator=torch.Generator().manual_seed(1)).requires_grad_()
+
+
+def rules(report):
+    return [finding.rule for finding in report.findings]
+
+
+def test_importing_gradsan_loads_nothing_else(root):
+    code = "import sys, gradsan, gradsan.pytest_plugin; print([m for m in sys.modules if 'gradsan' in m]);"
+    code += "from gradsan import *; print('torch' in sys.modules, gradsan.__version__[0].isdigit())"
+    done = subprocess.run([sys.executable, "-c", code], cwd=root / "python", capture_output=True, text=True)
+    assert done.stdout.splitlines() == ["['gradsan', 'gradsan.pytest_plugin']", "False True"], done.stderr
+
+
+def test_watch_reports_a_finding_with_its_line(capsys):
+    with gradsan.watch() as report:
+        y = leaf(4).sigmoid()
+        y.data.mul_(2)
+        line = sys._getframe().f_lineno - 1
+        y.sum().backward()
+    (finding,) = report.findings
+    assert (finding.rule, finding.file, finding.line) == ("saved-tensor-corrupted", __file__, line)
+    assert finding.source.strip() == "y.data.mul_(2)" and finding.help and finding.related
+    assert not report.passed and not report
+    assert capsys.readouterr().err == f"{report}\n"
+    assert "y.data.mul_(2)" in str(report) and "\x1b" not in str(report)
+
+
+def test_watch_verifies_correct_training_and_changes_nothing():
+    def train():
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(3, 4), nn.Dropout(), nn.ReLU(), nn.Linear(4, 1))
+        for _ in range(3):
+            model(torch.randn(5, 3)).square().mean().backward()
+        return model[0].weight.grad
+
+    with gradsan.watch(show=False) as report:
+        watched = train()
+    assert watched.equal(train())
+    assert report.passed, report
+    assert (report.coverage.backward_passes, report.coverage.checked_passes) == (3, 2)
+    assert {p.name: p.verdict for p in report.parameters}["0.weight"] == "pass"
+
+
+def test_an_exception_passes_through_and_is_explained():
+    with pytest.raises(RuntimeError, match="inplace"), gradsan.watch(show=False) as report:
+        y = leaf(4).exp()
+        y += 1
+        y.sum().backward()
+    assert rules(report) == ["saved-tensor-modified"] and report.findings[0].explains_failure
+
+
+def test_an_interrupt_keeps_the_findings_so_far():
+    with pytest.raises(KeyboardInterrupt), gradsan.watch(show=False) as report:
+        cube(leaf(4), 2).sum().backward()
+        raise KeyboardInterrupt
+    assert rules(report) == ["gradient-mismatch"]
+
+
+def backward_twice():
+    for _ in range(2):
+        leaf(2).sin().sum().backward()
+
+
+@pytest.mark.parametrize(
+    ("block", "said"),
+    [
+        (lambda: None, "no tensor op"),
+        (lambda: leaf(2).sin(), "no backward pass"),
+        (backward_twice, "whole run"),
+    ],
+)
+def test_a_report_does_not_pass_on_what_it_did_not_see(block, said):
+    with gradsan.watch(show=False, steps=1) as report:
+        block()
+    assert not report.findings and not report.passed
+    assert said in report.summary
+
+
+def test_bad_arguments_are_refused_before_the_block_runs(tmp_path):
+    for options, error, message in [
+        ({"ignore": "graph-brake"}, gradsan.GradsanError, "graph-break"),
+        ({"steps": 0}, ValueError, "`steps`"),
+        ({"seed": -1}, ValueError, "`seed`"),
+        ({"trace": tmp_path / "absent" / "a.gradtrace"}, OSError, "absent"),
+    ]:
+        with pytest.raises(error, match=message), gradsan.watch(**options):
+            pytest.fail("the block ran")
+
+
+def test_the_report_is_not_ready_inside_the_block():
+    with gradsan.watch(show=False) as report, pytest.raises(gradsan.GradsanError, match="only after"):
+        assert report.passed
+
+
+def test_rules_are_silenced_by_argument_comment_and_settings(tmp_path, monkeypatch):
+    assert gradsan.check(cube, (leaf(3), 2), ignore=["gradient-mismatch"]).passed
+    assert gradsan.check(lambda x: x * x.data, leaf(3)).passed  # gradsan: ignore[graph-break]
+    (tmp_path / "gradsan.toml").write_text('ignore = ["gradient-mismatch"]')
+    monkeypatch.chdir(tmp_path)
+    assert gradsan.check(cube, (leaf(3), 2)).passed
+
+
+def test_a_check_inside_a_watch_has_its_own_report():
+    with gradsan.watch(show=False) as outer:
+        hidden = leaf(3).tanh()
+        inner = gradsan.check(cube, (leaf(3), 2))
+        hidden.square().sum().backward()
+    assert rules(inner) == ["gradient-mismatch"]
+    assert outer.passed and outer.coverage.backward_passes == 1, outer
+
+
+def test_reports_graphs_and_traces_are_saved(tmp_path, cli):
+    with gradsan.watch(show=False, trace=tmp_path / "kept.gradtrace") as report:
+        cube(leaf(4), 2).sum().backward()
+    report.save(tmp_path / "report.sarif")
+    report.graph(full=True).save(tmp_path / "graph.dot")
+    results = json.loads((tmp_path / "report.sarif").read_text())["runs"][0]["results"]
+    assert [result["ruleId"] for result in results] == ["gradient-mismatch"]
+    assert (tmp_path / "graph.dot").read_text() == report.graph(full=True).dot
+    assert "Cube" in report.graph().dot
+    folder = report._trace.folder
+    del report
+    gc.collect()
+    assert not folder.exists()
+    assert cli("check", tmp_path / "kept.gradtrace").status == 1
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16])
+def test_check_works_in_the_functions_own_dtype(dtype):
+    assert gradsan.assert_gradients(cube, (leaf(50, dtype=dtype), 3)).passed
+    assert rules(gradsan.check(cube, (leaf(50, dtype=dtype), 2))) == ["gradient-mismatch"]
+
+
+def test_assert_gradients_raises_the_report():
+    with pytest.raises(AssertionError, match=r"(?s)gradients are wrong.*gradient-mismatch.*Cube") as raised:
+        gradsan.assert_gradients(cube, (leaf(3), 2))
+    assert rules(raised.value.report) == ["gradient-mismatch"]
+    assert str(pickle.loads(pickle.dumps(raised.value))) == str(raised.value)
+
+
+@dataclass
+class Outputs:
+    main: torch.Tensor
+    extra: dict
+
+
+@pytest.mark.parametrize("factor", [2, 3])
+def test_check_finds_tensors_in_containers(factor):
+    def function(pair, *, scale):
+        return Outputs(pair[0] * scale, {"index": pair[0].argmax(), "cubes": [cube(pair[1], factor)]})
+
+    report = gradsan.check(function, ([leaf(3), leaf(2)],), kwargs={"scale": leaf(1)})
+    assert report.passed == (factor == 3), report
+
+
+@pytest.mark.parametrize("wrap", ["module", "closure", "reentrant checkpoint"])
+def test_check_leaves_the_users_state_as_it_was(wrap):
+    model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.Dropout(), nn.Linear(4, 2))
+    source = leaf(6, 3)
+    x = source.tanh()
+    pending = model(x).sum()  # a graph that the user still needs
+    model[0].weight.grad = earlier = torch.ones(4, 3)
+
+    def closure(x):
+        return model(x) * (1 + random.random() + np.random.rand())
+
+    def state():
+        buffers = [(id(buffer), buffer.tolist()) for buffer in model.buffers()]
+        return buffers, torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1:3][1]
+
+    before = state()
+    functions = {"module": model, "closure": closure}
+    with torch.no_grad():
+        gradsan.assert_gradients(functions.get(wrap, lambda x: checkpoint(model, x, use_reentrant=True)), x)
+    assert state() == before
+    assert model[0].weight.grad is earlier and earlier.eq(1).all()
+    assert model[3].weight.grad is None and source.grad is None
+    pending.backward()
+
+
+def test_check_covers_a_modules_parameters():
+    class Layer(nn.Linear):
+        def forward(self, x):
+            return x @ cube(self.weight, 2).t() + self.bias
+
+    (finding,) = gradsan.check(Layer(3, 2), torch.ones(4, 3)).findings
+    assert finding.parameters == ("weight",)
+
+
+def test_second_order_sees_what_first_order_cannot():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.exp()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return grad * cube(x, 2) / x**3 * x.exp()  # right, but its own derivative is not
+
+    x = leaf(4)
+    assert gradsan.check(Exp.apply, x).passed
+    assert rules(gradsan.check(Exp.apply, x, order=2)) == ["gradient-mismatch"]
+    assert gradsan.check(torch.tanh, x, order=2).passed
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: torch.from_numpy(np.sin(x.detach().numpy())),
+        lambda x: x + torch.from_numpy(np.sin(x.detach().numpy())),
+        lambda x: (x * 2, torch.tensor(x.norm().item())),
+    ],
+)
+def test_a_function_that_leaves_the_graph_fails(function):
+    assert rules(gradsan.check(function, leaf(3))) == ["graph-break"]
+
+
+def test_an_input_without_gradient_passes_only_if_it_is_unused():
+    assert gradsan.check(lambda x, y: x * 2, (leaf(3), leaf(3))).passed
+    with pytest.raises(gradsan.GradientError, match=r"(?s)could not be verified.*`y`.*no gradient reaches"):
+        gradsan.assert_gradients(lambda x, y: x * y.detach(), (leaf(3), leaf(3)))
+
+
+def test_what_cannot_be_checked_does_not_pass():
+    with pytest.raises(gradsan.GradientError, match="could not be verified"):
+        gradsan.assert_gradients(torch.sin, leaf(3, dtype=torch.complex64))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "error", "message"),
+    [
+        ((torch.sin, torch.ones(3)), ValueError, "requires grad"),
+        ((torch.argmax, leaf(3)), ValueError, "no floating-point tensor"),
+        ((leaf(3), torch.sin), TypeError, "function or a module"),
+        ((torch.mm, (leaf(2, 3), leaf(2, 3))), RuntimeError, "cannot be multiplied"),
+    ],
+)
+def test_misuse_and_unexplained_errors_are_raised(arguments, error, message):
+    with pytest.raises(error, match=message):
+        gradsan.check(*arguments)
