@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <string>
 #include <string_view>
+#include <vector>
 
 namespace gradsan::viz {
 
@@ -36,5 +37,10 @@ std::size_t count_characters(std::string_view text);
 std::size_t character_start(std::string_view text, std::size_t byte);
 
 std::string_view trim(std::string_view text);
+
+std::string replace_all(std::string_view text, std::string_view from, std::string_view to);
+
+// Breaks `text` at blanks into lines of about `width` columns.
+std::vector<std::string> wrap_words(std::string_view text, std::size_t width);
 
 }  // namespace gradsan::viz

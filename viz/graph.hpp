@@ -17,10 +17,11 @@ struct GraphError : std::runtime_error {
 };
 
 struct GraphOptions {
-  std::optional<int> depth;           // levels of modules to open; by default as many as stay readable
-  std::string focus;                  // a finding's number or rule, a module's name or a parameter's name
-  std::optional<std::uint64_t> pass;  // from 1; by default that of the first finding, or else the first
-  bool full = false;                  // fold nothing
+  std::optional<int> depth;  // levels of modules to open; by default as many as stay readable
+  std::string focus;         // a finding's number or rule, a module's name or a parameter's name
+  std::optional<std::uint64_t>
+      pass;           // from 1; by default that of the first finding, or else the first that trains
+  bool full = false;  // fold nothing
 };
 
 // `report` is the analysis of `trace` alone. Throws GraphError and TraceError.

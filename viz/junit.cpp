@@ -12,14 +12,7 @@ namespace gradsan::viz {
 namespace {
 
 // Line breaks in an element's content stay as they are, so that the file can be read without a viewer.
-std::string content(std::string_view text) {
-  std::string out;
-  for (std::size_t end = text.find('\n'); end != std::string_view::npos; end = text.find('\n')) {
-    out += escape_xml(text.substr(0, end)) + "\n";
-    text.remove_prefix(end + 1);
-  }
-  return out + escape_xml(text);
-}
+std::string content(std::string_view text) { return replace_all(escape_xml(text), "&#10;", "\n"); }
 
 class Suite {
  public:

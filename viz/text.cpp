@@ -25,15 +25,13 @@ std::string place_and_source(const Location& where, const Report& report, const 
 std::string data_use_text(const DataUse& use, const Report& report, const RenderOptions& options) {
   using Status = DataUse::Status;
   const Painter paint{options.color};
-  std::string title(name_of(use.status));
+
   Ink ink = use.status == Status::harmful    ? ink::red
             : use.status == Status::harmless ? ink::green
                                              : ink::yellow;
-  if (use.status == Status::harmless) title += " in this run";
-  if (use.status == Status::not_executed) title = "never executed";
-  if (!use.rule.empty() && use.status == Status::harmful) title += "[" + use.rule + "]";
 
-  std::string out = "  " + place_and_source(use.where, report, options) + "\n    " + paint(title, ink);
+  std::string out =
+      "  " + place_and_source(use.where, report, options) + "\n    " + paint(verdict_on(use), ink);
   if (!use.reason.empty()) out += ": " + paint.lines(use.reason, 6);
   if (!use.replacement.empty())
     out += "\n    " + paint("instead", ink::bold) + ": " + paint.lines(use.replacement, 6);
@@ -75,8 +73,7 @@ std::string unchecked_text(const Report& report, const RenderOptions& options) {
 Ink summary_ink(const Report& report) {
   if (count_findings(report, Severity::error) > 0) return ink::red;
   if (count_findings(report, Severity::warning) > 0) return ink::yellow;
-  const bool all_checked = report.coverage.checked_passes > 0 && report.coverage.unchecked.empty();
-  return all_checked && caveats(report).empty() ? ink::green : ink::bold;
+  return all_checked(report) ? ink::green : ink::bold;
 }
 
 }  // namespace

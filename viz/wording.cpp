@@ -80,6 +80,12 @@ std::string list_some(std::span<const std::string> parts, std::size_t most) {
                      with_commas(parts.size() - most + 1));
 }
 
+std::string shape_text(std::span<const std::int64_t> sizes) {
+  std::string text;
+  for (const std::int64_t size : sizes) text += fmt::format("{}{}", text.empty() ? "" : ", ", size);
+  return "[" + text + "]";
+}
+
 std::string place_name(const Location& where, const Program& program, const std::filesystem::path& root) {
   if (where.file.empty()) return "unknown place";
   const std::string file = relative_path(where.file, program, root);
@@ -144,6 +150,17 @@ std::vector<Caveat> caveats(const Report& report) {
         {"nothing-verified", true, "The program ran a backward pass, but no gradient could be verified."});
   }
   return found;
+}
+
+bool all_checked(const Report& report) {
+  return report.coverage.checked_passes > 0 && report.coverage.unchecked.empty() && caveats(report).empty();
+}
+
+std::string verdict_on(const DataUse& use) {
+  if (use.status == DataUse::Status::harmless) return "harmless in this run";
+  if (use.status == DataUse::Status::not_executed) return "never executed";
+  if (use.status == DataUse::Status::unchecked) return "unchecked";
+  return use.rule.empty() ? "harmful" : fmt::format("harmful[{}]", use.rule);
 }
 
 std::size_t count_findings(const Report& report, Severity severity) {

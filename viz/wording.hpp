@@ -24,6 +24,9 @@ std::string join(std::span<const std::string> parts, std::string_view separator)
 // "a, b and 3 more".
 std::string list_some(std::span<const std::string> parts, std::size_t most);
 
+// "[2, 3]".
+std::string shape_text(std::span<const std::int64_t> sizes);
+
 // "train.py:14", with the file relative to `root`.
 std::string place_name(const Location& where, const Program& program, const std::filesystem::path& root);
 
@@ -52,6 +55,12 @@ struct Caveat {
   std::string text;
 };
 std::vector<Caveat> caveats(const Report& report);
+
+// Whether gradients were checked and nothing was left out.
+bool all_checked(const Report& report);
+
+// "harmless in this run", "harmful[graph-break]".
+std::string verdict_on(const DataUse& use);
 
 std::size_t count_findings(const Report& report, Severity severity);
 // "1 error, 2 warnings" or "no errors or warnings", with the number of notes and of silenced findings.
