@@ -1,0 +1,268 @@
+"""Runs a program as `python PROGRAM ARGS...` or `python -m MODULE ARGS...` would, and records it.
+
+This file is started as a script by the user's own Python, which need not have gradsan installed.
+"""
+
+import atexit
+import builtins
+import importlib.machinery
+import importlib.util
+import os
+import pkgutil
+import runpy
+import signal
+import sys
+from collections.abc import Callable, Sequence
+from types import ModuleType, TracebackType
+from typing import TYPE_CHECKING, Any, NoReturn
+
+if TYPE_CHECKING:
+    from gradsan._recorder.recording import Recording
+    from gradsan._recorder.writer import Writer
+
+OLDEST_TORCH = (2, 6)
+PACKAGE = os.path.dirname(os.path.abspath(__file__))
+
+
+class Session:
+    """The recording of a whole process.
+
+    It starts when the program imports torch and not before, because programs set variables such as
+    OMP_NUM_THREADS and CUDA_VISIBLE_DEVICES first.
+    """
+
+    def __init__(self, program: str) -> None:
+        from gradsan._recorder.options import Options
+        from gradsan._recorder.writer import Writer
+
+        try:
+            self.options = Options.take_from_environment(program)
+            self.writer: Writer | None = None
+            if self.options is not None:
+                self.writer = Writer(self.options, f"PyTorch {torch_version()}".strip())
+        except (OSError, ValueError) as error:
+            refuse(f"cannot start the recording: {error}")
+        self.recording: Recording | None = None
+        self.exit_code = 0
+        self.signal = 0
+        self.pid = os.getpid()
+
+    def begin(self) -> None:
+        if self.writer is None:
+            return
+        atexit.register(self.finish)
+        real_exit = os._exit
+
+        def exit_at_once(status: int) -> NoReturn:
+            self.exit_code = status
+            self.finish()
+            real_exit(status)
+
+        os._exit = exit_at_once
+        if "torch" in sys.modules:
+            self.record()
+        else:
+            sys.meta_path.insert(0, AfterImport("torch", self.record))
+
+    def record(self) -> None:
+        if self.options is None or self.writer is None or os.getpid() != self.pid:
+            return
+        try:
+            from gradsan._recorder.recording import Recording
+
+            self.recording = Recording(self.options, self.writer)
+            self.recording.start()
+        except Exception as error:
+            self.writer.report_fault(error)
+
+    def ended_by(self, error: BaseException) -> None:
+        if isinstance(error, SystemExit):
+            self.exit_code = error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
+        elif isinstance(error, KeyboardInterrupt):
+            self.exit_code, self.signal = 128 + signal.SIGINT, signal.SIGINT
+        else:
+            self.exit_code = 1
+            if self.recording is not None:
+                self.recording.ended_by(error)
+
+    def finish(self) -> None:
+        if self.recording is not None:
+            self.recording.stop(self.exit_code, signal=self.signal)
+        elif self.writer is not None and os.getpid() == self.pid:
+            self.writer.end(self.exit_code, self.signal)
+
+
+class AfterImport:
+    """A finder that calls `action` once the module `name` has been imported."""
+
+    def __init__(self, name: str, action: Callable[[], None]) -> None:
+        self.name, self.action = name, action
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name != self.name:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec: Any = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is None or not hasattr(spec.loader, "exec_module"):
+            return spec
+        execute = spec.loader.exec_module
+
+        def execute_then_act(module: ModuleType) -> None:
+            del spec.loader.exec_module
+            execute(module)
+            sys.meta_path.remove(self)
+            self.action()
+
+        spec.loader.exec_module = execute_then_act
+        return spec
+
+
+def refuse(cause: str) -> NoReturn:
+    print(f"gradsan: {cause}", file=sys.stderr)
+    raise SystemExit(2)
+
+
+def torch_version() -> str:
+    """Read from torch/version.py, which is possible before torch is imported."""
+    if "torch" in sys.modules:
+        return str(sys.modules["torch"].__version__)
+    spec = importlib.util.find_spec("torch")
+    if spec is None or spec.origin is None:
+        refuse(f"{sys.executable} has no PyTorch; install torch there, or name another Python with --python")
+    try:
+        with open(os.path.join(os.path.dirname(spec.origin), "version.py"), encoding="utf-8") as file:
+            lines = [line for line in file if line.startswith("__version__")]
+    except OSError:
+        return ""
+    return lines[0].partition("=")[2].strip().strip("'\"") if lines else ""
+
+
+def require_torch() -> None:
+    version = torch_version()
+    numbers = version.split(".")[:2]
+    if len(numbers) == 2 and all(map(str.isdigit, numbers)) and tuple(map(int, numbers)) < OLDEST_TORCH:
+        refuse(f"{sys.executable} has PyTorch {version}, and gradsan needs 2.6 or later")
+
+
+def import_package() -> None:
+    """Imports this very copy of gradsan without putting its neighbours, perhaps another Python's, on the path."""
+    if "gradsan" not in sys.modules:
+        spec = importlib.util.spec_from_file_location("gradsan", os.path.join(PACKAGE, "__init__.py"))
+        assert spec is not None and spec.loader is not None
+        sys.modules["gradsan"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["gradsan"])
+    # Now, so that no file of the program's can stand in for a standard module that these use.
+    importlib.import_module("gradsan._recorder.writer")
+
+
+def module_exists(name: str) -> bool:
+    """Imports nothing, since a parent package is already a part of the program."""
+    parts = name.split(".")
+    if not all(parts):
+        return False
+    try:
+        spec = importlib.util.find_spec(parts[0])
+    except (ImportError, ValueError):
+        return parts[0] in sys.modules
+    return spec is not None
+
+
+def new_main_module() -> ModuleType:
+    module = ModuleType("__main__")
+    vars(module).update(__builtins__=builtins, __annotations__={})
+    sys.modules["__gradsan_boot__"] = sys.modules["__main__"]
+    sys.modules["__main__"] = module
+    return module
+
+
+def run_file(path: str) -> None:
+    with open(path, "rb") as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    names = vars(new_main_module())
+    loader = importlib.machinery.SourceFileLoader("__main__", path)
+    names.update(__file__=path, __cached__=None, __loader__=loader)
+    exec(code, names)
+
+
+def run_module(name: str, alter_argv: bool) -> None:
+    new_main_module()
+    # What the interpreter itself calls for -m, so that errors and tracebacks are the same.
+    runpy._run_module_as_main(name, alter_argv)  # type: ignore[attr-defined]
+
+
+def prepare(argv: Sequence[str]) -> tuple[str, Callable[[], None]]:
+    """Sets sys.argv and sys.path[0]. Returns the program's name and what runs it."""
+    if not argv or list(argv) == ["-m"]:
+        refuse("no program is named")
+    on_path = not getattr(sys.flags, "safe_path", sys.flags.isolated)
+    if argv[0] == "-m":
+        sys.argv[:] = ["-m", *argv[2:]]
+        sys.path[:0] = [os.getcwd()] * on_path
+        if not module_exists(argv[1]):
+            refuse(f"{sys.executable} has no module named {argv[1]}")
+        return f"-m {argv[1]}", lambda: run_module(argv[1], True)
+    sys.argv[:] = argv
+    path = os.path.join(os.getcwd(), argv[0])
+    if not os.access(path, os.R_OK):
+        refuse(f"cannot read {argv[0]}" if os.path.exists(path) else f"{argv[0]} does not exist")
+    if pkgutil.get_importer(path) is not None:  # a folder or a zip file with a __main__.py
+        sys.path.insert(0, path)
+        return argv[0], lambda: run_module("__main__", False)
+    sys.path[:0] = [os.path.dirname(os.path.realpath(path))] * on_path
+    return argv[0], lambda: run_file(path)
+
+
+def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
+    own = (os.path.join(PACKAGE, "_boot.py"), os.path.join(PACKAGE, "_recorder", ""))
+    kept: list[TracebackType] = []
+    while traceback is not None:
+        code = traceback.tb_frame.f_code
+        if code is main.__code__:
+            kept.clear()  # whatever launched this file
+        elif not os.path.abspath(code.co_filename).startswith(own):
+            kept.append(traceback)
+        traceback = traceback.tb_next
+    head = None
+    for entry in reversed(kept):
+        head = TracebackType(head, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    return head
+
+
+def hide_from_traceback() -> None:
+    """The interpreter prints the exception and sets the exit status; only the frames of gradsan are taken out."""
+    hook = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        sys.excepthook = hook
+        error.__traceback__ = without_own_frames(traceback)
+        seen, earlier = {id(error)}, [error.__cause__, error.__context__]
+        while earlier:
+            other = earlier.pop()
+            if other is not None and id(other) not in seen:
+                seen.add(id(other))
+                other.__traceback__ = without_own_frames(other.__traceback__)
+                earlier += [other.__cause__, other.__context__]
+        hook(kind, error, error.__traceback__)
+
+    sys.excepthook = show
+
+
+def main(argv: Sequence[str]) -> None:
+    """`argv` is PROGRAM ARGS... or -m MODULE ARGS... Whatever ends the program passes through."""
+    if not getattr(sys.flags, "safe_path", sys.flags.isolated):
+        del sys.path[0]
+    import_package()
+    program, run = prepare(argv)
+    require_torch()
+    session = Session(program)
+    session.begin()
+    try:
+        run()
+    except BaseException as error:
+        session.ended_by(error)
+        hide_from_traceback()
+        raise
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,97 @@
+"""The rest of the process: threads, child processes, compilers and warnings."""
+
+import multiprocessing.process
+import sys
+import threading
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+from gradsan._recorder.patches import Function, Patches
+from gradsan._recorder.sites import OWN, owner_of
+
+if TYPE_CHECKING:
+    from gradsan._recorder.recording import Recording
+
+
+def install(recording: "Recording", patches: Patches) -> None:
+    _follow_threads(recording, patches)
+    _notice_processes(recording, patches)
+    _run_compiled_code_eagerly(recording, patches)
+    patches.wrap(warnings, "_showwarnmsg", _show_warning)
+
+
+def _follow_threads(rec: "Recording", patches: Patches) -> None:
+    def bootstrap(original: Function, thread: threading.Thread) -> None:
+        if rec.over:
+            original(thread)
+            return
+        rec.local.join(rec.turn)
+        rec.mode.enter()
+        try:
+            original(thread)
+        finally:
+            rec.observe(lambda: None)
+            rec.mode.leave()
+
+    patches.wrap(threading.Thread, "_bootstrap_inner", bootstrap)
+
+
+def _notice_processes(rec: "Recording", patches: Patches) -> None:
+    """A forked child reports its own backward passes. Of a spawned one, nothing can be known."""
+
+    def note(process: Any) -> None:
+        method = getattr(process, "_start_method", None) or multiprocessing.get_start_method(allow_none=True)
+        home = getattr(getattr(process, "_target", None), "__module__", None) or ""
+        if method not in (None, "fork") and not home.startswith("torch.utils.data"):
+            rec.out.gap("process", "a child process was started, and it is not recorded", rec.sites.here())
+
+    def start(original: Function, process: Any) -> None:
+        rec.observe(note, process)
+        original(process)
+
+    patches.wrap(multiprocessing.process.BaseProcess, "start", start)
+
+
+def _run_compiled_code_eagerly(rec: "Recording", patches: Patches) -> None:
+    def note() -> None:
+        reason = "the code ran eagerly while it was recorded, so the compiled kernels were not checked"
+        rec.out.gap("torch.compile", reason, rec.sites.here())
+
+    def choose_compiler(original: Function, compiler: Any) -> Any:
+        if not rec.active or not callable(compiler):
+            return original(compiler)
+        rec.observe(note)
+        return None
+
+    patched = False
+
+    def patch_dynamo() -> None:
+        """Importing it takes a second, so that is left to the program."""
+        nonlocal patched
+        if not patched and "torch._dynamo.eval_frame" in sys.modules and not rec.over:
+            patched = True
+            patches.wrap(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", choose_compiler)
+
+    def compile_eagerly(original: Function, *args: Any, **kwargs: Any) -> Any:
+        compiled = rec.silently(original, *args, **kwargs)
+        patch_dynamo()
+        return compiled
+
+    patch_dynamo()
+    patches.wrap(torch, "compile", compile_eagerly)
+    # The optimizer of TorchScript would merge many ops into one node.
+    optimizing = torch._C._get_graph_executor_optimize()
+    torch._C._set_graph_executor_optimize(False)
+    patches.on_undo(lambda: torch._C._set_graph_executor_optimize(optimizing))
+
+
+def _show_warning(show: Function, message: warnings.WarningMessage) -> None:
+    """A warning from a call that the recorder passed on belongs to the line that made the call."""
+    if owner_of(str(message.filename)) == OWN and "_recorder" in message.filename:
+        frame = sys._getframe()
+        while frame.f_back is not None and owner_of(frame.f_code.co_filename) == OWN:
+            frame = frame.f_back
+        message.filename, message.lineno = frame.f_code.co_filename, frame.f_lineno
+    show(message)

@@ -1,0 +1,45 @@
+"""What to record, and where."""
+
+import os
+from dataclasses import dataclass
+
+DEFAULT_STEPS = 100
+DEFAULT_VALUES_LIMIT = 4 << 30
+
+
+@dataclass(frozen=True)
+class Options:
+    trace: str
+    program: str = ""
+    steps: int | None = DEFAULT_STEPS  # None follows every pass
+    skip: int = 0
+    stop_after: int = 0
+    values_limit: int = DEFAULT_VALUES_LIMIT
+    probe: bool = True
+    seed: int = 0
+    ops: frozenset[str] = frozenset()  # those that the engine replays
+
+    @staticmethod
+    def take_from_environment(program: str) -> "Options | None":
+        """Removes the variables, so that child processes do not record."""
+        names = ("TRACE", "STEPS", "SKIP", "STOP_AFTER", "VALUES_LIMIT", "PROBE", "SEED", "OPS")
+        given = {name: os.environ.pop(f"GRADSAN_{name}", "") for name in names}
+        if not given["TRACE"]:
+            return None
+
+        def number(name: str, default: int) -> int:
+            if given[name] and not (given[name].isascii() and given[name].isdigit()):
+                raise ValueError(f"GRADSAN_{name} must be a whole number, not {given[name]!r}")
+            return int(given[name] or default)
+
+        return Options(
+            trace=given["TRACE"],
+            program=program,
+            steps=None if given["STEPS"] == "all" else number("STEPS", DEFAULT_STEPS),
+            skip=number("SKIP", 0),
+            stop_after=number("STOP_AFTER", 0),
+            values_limit=number("VALUES_LIMIT", DEFAULT_VALUES_LIMIT),
+            probe=given["PROBE"] != "0",
+            seed=number("SEED", 0),
+            ops=frozenset(filter(None, given["OPS"].split(","))),
+        )
