@@ -75,8 +75,10 @@ TEST_CASE("each format matches its snapshot") {
   check_snapshot("report.json", render(full_report(), Format::json, options()));
   check_snapshot("report.xml", render(full_report(), Format::junit, options()));
   check_snapshot("report.github.txt", render(full_report(), Format::github, options()));
-  // What comes before this is the rules' own text.
-  const std::string sarif = render(full_report(), Format::sarif, options());
+  // Without the rules' own text and positions, which change as rules are written.
+  Report report = full_report();
+  for (Finding& finding : report.findings) finding.rule = "some-rule";
+  const std::string sarif = render(report, Format::sarif, options());
   check_snapshot("report.sarif.txt", sarif.substr(sarif.find("\"originalUriBaseIds\"")));
 }
 
