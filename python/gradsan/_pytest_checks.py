@@ -111,7 +111,8 @@ class GradientChecks:
         total = len(self._outcomes)
         wrong = sum(bool(outcome["findings"]) for outcome in self._outcomes.values())
         open_ = sum(bool(outcome["gaps"]) for outcome in self._outcomes.values())
-        counts = f"{total} test{'s' * (total != 1)} checked, {wrong} with findings, {open_} with something unchecked"
+        counts = f"{total} test{'s' * (total != 1)} checked, {wrong} with findings"
+        counts += f", {open_} with something unchecked"
         terminalreporter.line(counts if total else "no test ran a backward pass, so no gradient was checked")
 
 

@@ -80,7 +80,7 @@ class Report:
     def save(
         self, path: StrPath, format: Literal["text", "json", "sarif", "junit", "github", "html"] | None = None
     ) -> None:
-        """Writes the report. By default `.html`, `.json`, `.sarif` or `.xml` chooses the format, else text."""
+        """Writes the report. Without `format`, the file's ending chooses it, as for `gradsan check -o`."""
         self._analysis  # noqa: B018
         options = ["--format", format] if format else []
         self._trace.run("check", *options, "--output", Path(path).absolute(), accepted=_REPORTED)

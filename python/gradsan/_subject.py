@@ -94,9 +94,7 @@ class Subject:
             return (noise + 0.25 * noise.sign()).to(like.device, like.dtype)
 
     def _name_leaves(self) -> list[tuple[str, Any]]:
-        names = _argument_names(
-            self._module.forward if self._fn is self._module else self._fn, len(self._args)
-        )
+        names = _argument_names(getattr(self._fn, "forward", self._fn), len(self._args))
         arguments = [*zip(names, self._args), *self._kwargs.items()]
         named = [(name, tensor) for name, argument in arguments for tensor in _tensors_in(argument)]
         named += self._module.named_parameters() if self._module is not None else []

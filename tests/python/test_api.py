@@ -8,12 +8,13 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
-import gradsan
 import numpy as np
 import pytest
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+import gradsan
 
 
 class Cube(torch.autograd.Function):

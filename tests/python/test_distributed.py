@@ -6,6 +6,7 @@ import subprocess
 import sys
 
 import pytest
+
 from gradsan.__main__ import translate
 
 PROGRAM = """
@@ -18,7 +19,8 @@ from torch import nn
 dist.init_process_group("gloo")
 rank = dist.get_rank()
 torch.manual_seed(rank)
-model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1)))
+layers = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+model = nn.parallel.DistributedDataParallel(layers)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
 for step in range(4):
     optimizer.zero_grad()

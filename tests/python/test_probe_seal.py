@@ -15,6 +15,7 @@ from pathlib import Path
 
 import pytest
 import torch
+
 from gradsan._probes import fork, seal, seccomp, syscalls
 
 EFFECTS = """

@@ -6,13 +6,14 @@ import math
 import random
 import threading
 
-import gradsan
 import numpy as np
 import pytest
 import torch
-from gradsan._probes import escapes
 from torch import nn
 from torch.utils.data import DataLoader
+
+import gradsan
+from gradsan._probes import escapes
 
 
 def train(loss_of, steps=2, **options):

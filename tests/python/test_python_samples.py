@@ -6,8 +6,9 @@ import runpy
 import warnings
 from pathlib import Path
 
-import gradsan
 import pytest
+
+import gradsan
 
 SAMPLES = Path(__file__).resolve().parents[2] / "samples" / "python"
 NAMES = sorted(path.stem.removesuffix("_fixed") for path in SAMPLES.glob("*_fixed.py"))

@@ -1,4 +1,4 @@
-"""The kernel's side of the seal: a seccomp filter that kills the process at any call with an outside effect."""
+"""The kernel's side of the seal: a seccomp filter that kills at any call with an outside effect."""
 
 import ctypes
 import errno
