@@ -2,5 +2,9 @@
 #pragma once
 
 #include "gradsan/autograd.hpp"
+#include "gradsan/math.hpp"
+#include "gradsan/nn.hpp"
 #include "gradsan/ops.hpp"
+#include "gradsan/rearrange.hpp"
+#include "gradsan/reductions.hpp"
 #include "gradsan/tensor.hpp"
