@@ -171,10 +171,9 @@ class Cuts:
         return (ref.step or self._of_leaf) if ref.flags else ref.origin
 
     def _emit(self, how: str, moment: int, site: int, source: str, result: str) -> None:
-        lib = self._rec.sites.in_library()
+        context = self._rec.sites.context(site)
         self._rec.out.put(
-            f'{{"e":"cut","id":{moment},"how":"{how}","site":{site},"from":{source},"to":{result}'
-            + (f',"lib":{lib}}}' if lib else "}")
+            f'{{"e":"cut","id":{moment},"how":"{how}",{context},"from":{source},"to":{result}}}'
         )
 
     def _set_grad_enabled(self, init: Function, manager: Any, mode: bool) -> None:

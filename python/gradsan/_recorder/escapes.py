@@ -38,9 +38,9 @@ class Escapes:
         if not (tensor.dtype.is_floating_point or tensor.dtype.is_complex):
             return value
         ref, text = rec.tensors.describe(tensor)
-        moment, site, lib = rec.next_moment(), rec.sites.here(), rec.sites.in_library()
-        extras = (f',"lib":{lib}' if lib else "") + (',"refused":true' if refused else "")
-        rec.out.put(f'{{"e":"escape","id":{moment},"how":"{how}","site":{site},"from":{text}{extras}}}')
+        moment, site = rec.next_moment(), rec.sites.here()
+        context = rec.sites.context(site) + (',"refused":true' if refused else "")
+        rec.out.put(f'{{"e":"escape","id":{moment},"how":"{how}",{context},"from":{text}}}')
         if local.forward is not None:
             if ref.storage.id in local.forward.computed:
                 local.forward.obscure(

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradsan._recorder import numerics, snapshots
-from gradsan._recorder.plans import DETACH, HIGHER_ORDER, LIFT, SCALAR, Plan, make_plan, tensors_in
+from gradsan._recorder.plans import DETACH, HIGHER_ORDER, IGNORED, LIFT, SCALAR, Plan, make_plan, tensors_in
 from gradsan._recorder.steps import AFTER, BEFORE, CHOICE, CHOICE_AFTER, Opaque, Step
 from gradsan._recorder.tensors import COMPUTED, REQUIRES_GRAD, Ref, Tensor
 from gradsan._recorder.writer import real
@@ -117,6 +117,8 @@ class Ops:
     def dispatch(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rec = self._rec
         plan = self._plans.get(func) or self._plan(func)
+        if plan.kind == IGNORED:
+            return plan.run(*args, **kwargs)
         if plan.kind == HIGHER_ORDER:
             rec.observe(self._skip_higher_order, func)
             return rec.silently(func, *args, **kwargs)

@@ -21,7 +21,7 @@ BATCH_NORMS = frozenset(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_
 SEPARABLE_NOISE = frozenset(("bernoulli", "native_dropout"))
 UNINITIALISED = frozenset(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"))
 
-ORDINARY, DETACH, SCALAR, LIFT, HIGHER_ORDER = range(5)
+ORDINARY, DETACH, SCALAR, LIFT, HIGHER_ORDER, IGNORED = range(6)
 _KINDS = {"detach": DETACH, "_local_scalar_dense": SCALAR, "lift_fresh": LIFT}
 
 _TENSOR_ARGUMENTS = [f'{{"t":{i}}}' for i in range(64)]
@@ -37,7 +37,7 @@ class Plan:
         self.name = short if namespace == "aten" else schema.name
         self.stem = self.name if self.name.endswith("__") else self.name.removesuffix("_")
         self.overload = schema.overload_name or "default"
-        self.kind = _KINDS.get(self.name, ORDINARY)
+        self.kind = IGNORED if namespace in ("profiler", "prim") else _KINDS.get(self.name, ORDINARY)
         self.params = [argument.name for argument in arguments]
         self.defaults = [_default(argument) for argument in arguments]
         self.writes = [i for i, a in enumerate(arguments) if a.alias_info and a.alias_info.is_write]

@@ -104,10 +104,14 @@ class Sites:
             frame = frame.f_back
         return 0
 
-    def both(self) -> str:
-        """The `site` and `lib` keys of an event."""
-        site, lib = self.here(), self.in_library()
-        return f'"site":{site},"lib":{lib}' if lib else f'"site":{site}'
+    def context(self, site: int) -> str:
+        """The `site`, `lib` and `no_grad` keys of an event."""
+        lib = self.in_library()
+        return (
+            f'"site":{site}'
+            + (f',"lib":{lib}' if lib else "")
+            + ("" if torch.is_grad_enabled() else ',"no_grad":true')
+        )
 
     def at(self, code: CodeType, instruction: int, line: int | None) -> int:
         entry = self._code(code)

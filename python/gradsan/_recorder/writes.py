@@ -61,7 +61,7 @@ class Writes:
         moment = rec.next_moment()
         new = self._tensors.describe(tensor)[1]
         rec.out.put(
-            f'{{"e":"assign","id":{moment},{rec.sites.both()},"old":{old},"from":{origin_text},"to":{new}}}'
+            f'{{"e":"assign","id":{moment},{self._context()},"old":{old},"from":{origin_text},"to":{new}}}'
         )
         ref.storage.leaf = ref.storage.leaf or (tensor.requires_grad and tensor.is_leaf)
         if ref.step is not None and not ref.step.done:
@@ -74,6 +74,9 @@ class Writes:
             ref.storage.step = old_storage.step
         elif not tensor.requires_grad:
             ref.origin, ref.trail = rec.cuts.origin_of(origin), origin.trail
+
+    def _context(self) -> str:
+        return self._rec.sites.context(self._rec.sites.here())
 
     def _known(self, raw: Any) -> Storage | None:
         storage = self._tensors.storages.get(id(raw))
@@ -96,7 +99,7 @@ class Writes:
         storage.size = size
         live = self._tensors.describe_all(rec.lifetimes.held_tensors(storage))
         rec.out.put(
-            f'{{"e":"resize","id":{rec.next_moment()},{rec.sites.both()},"storage":{storage.id},'
+            f'{{"e":"resize","id":{rec.next_moment()},{self._context()},"storage":{storage.id},'
             f'"old_bytes":{old_size},"bytes":{size},"live":[{live}]}}'
         )
         rec.flush()
@@ -114,7 +117,7 @@ class Writes:
         span = (part, part + 1) if isinstance(part, int) else (part.start, max(part.start, part.stop))
         if storage.alias is not None:
             storage.alias.refresh()
-        self.foreign("storage", self._rec.sites.both(), storage, [span])
+        self.foreign("storage", self._context(), storage, [span])
 
     def _swap(self, swap: Function, first: Any, second: Any) -> None:
         self._rec.observe(lambda: None)
