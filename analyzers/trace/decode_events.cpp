@@ -28,10 +28,12 @@ void close_entry(std::vector<Id>& open, Id id, std::string_view what) {
 bool Decoder::decode_forward(std::string_view kind) {
   if (kind == "cut") {
     emit(Cut{line_["id"].id(), line_["how"].choice<Cut::How, 4>({"data", "detach", "rewrap", "copy"}), site(),
-             site("lib"), tensor(line_["from"]), tensor(line_["to"])});
+             site("lib"), tensor(line_["from"]), tensor(line_["to"]), line_.flag("no_grad")});
+  } else if (kind == "no_grad") {
+    emit(NoGrad{site()});
   } else if (kind == "escape") {
     emit(Escape{line_["id"].id(), std::string(line_["how"].text()), site(), site("lib"),
-                tensor(line_["from"]), line_.flag("refused")});
+                tensor(line_["from"]), line_.flag("refused"), line_.flag("no_grad")});
   } else if (kind == "function") {
     Function event{.id = line_["id"].id(),
                    .name = std::string(line_["name"].text()),

@@ -168,6 +168,11 @@ struct Cut {
   Id lib = 0;
   TensorRef from;
   TensorRef to;
+  bool no_grad = false;
+};
+
+struct NoGrad {
+  Id site = 0;
 };
 
 struct Assign {
@@ -186,6 +191,7 @@ struct Escape {
   Id lib = 0;
   TensorRef from;
   bool refused = false;
+  bool no_grad = false;
 };
 
 struct ByteRange {

@@ -32,6 +32,16 @@ class PageDirectory {
     return near_[number];
   }
 
+  template <class Visit>
+  void for_each(Visit visit) const {
+    for (const auto& page : near_) {
+      if (page) visit(*page);
+    }
+    for (const auto& [number, page] : far_) {
+      if (page) visit(*page);
+    }
+  }
+
  private:
   static constexpr Id near_limit = Id{1} << 20;
   std::vector<std::unique_ptr<Page>> near_;
@@ -77,9 +87,22 @@ class IdMap {
     if (page == nullptr) return;
     T* value = std::exchange(page->values[id % page_size], nullptr);
     if (value == nullptr) return;
-    *value = T();
+    if constexpr (requires { value->recycle(); }) {
+      value->recycle();
+    } else {
+      *value = T();
+    }
     unused_.push_back(value);
     if (--page->count == 0) spare_ = std::move(pages_.slot(id));
+  }
+
+  template <class Visit>
+  void for_each(Visit visit) const {
+    pages_.for_each([&](const Page& page) {
+      for (T* value : page.values) {
+        if (value != nullptr) visit(*value);
+      }
+    });
   }
 
  private:

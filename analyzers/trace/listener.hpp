@@ -21,6 +21,7 @@ class Listener {
   virtual void on(const Function& /*event*/) {}
   virtual void on(const FunctionEnd& /*event*/) {}
   virtual void on(const Cut& /*event*/) {}
+  virtual void on(const NoGrad& /*event*/) {}
   virtual void on(const Assign& /*event*/) {}
   virtual void on(const Escape& /*event*/) {}
   virtual void on(const Write& /*event*/) {}

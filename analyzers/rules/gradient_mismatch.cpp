@@ -1,0 +1,93 @@
+#include "analyzers/rules/rule.hpp"
+
+namespace gradsan::rules {
+namespace {
+
+// The measuring is in analyzers/check. This sorts out the mismatches that another finding has caused.
+class GradientMismatch : public Check {
+ public:
+  using Check::Check;
+
+  void on(const trace::Altered& altered) {
+    Finding& finding = report(Severity::note, altered.site);
+    if (!finding.message.empty()) return;
+    finding.message = "a hook replaces the gradient, so it is no longer that of the loss";
+    finding.label = "taken as meant";
+    finding.help =
+        "if the hook is only meant to look at the gradient, let it return `None` and change nothing in place";
+    if (altered.hook != 0) finding.moments = {altered.hook};
+    if (altered.node != 0) finding.nodes = {altered.node};
+  }
+
+  void finish() override {
+    if (!context.numbers) return;
+    for (Mismatch& mismatch : context.numbers->mismatches) {
+      const auto& causes = mismatch.function != 0 ? context.explained_functions : context.explained_passes;
+      const auto cause = causes.find(mismatch.function != 0 ? mismatch.function : mismatch.pass);
+      if (cause == causes.end()) {
+        context.findings.push_back(std::move(mismatch.finding));
+      } else if (cause->second->samples.empty() && told_.insert(cause->second).second) {
+        cause->second->details.push_back(
+            fmt::format("The gradient check confirms it: {}.", mismatch.finding.message));
+        cause->second->samples = std::move(mismatch.finding.samples);
+      }
+    }
+  }
+
+ private:
+  std::set<const Finding*> told_;
+};
+
+}  // namespace
+
+extern const Rule gradient_mismatch{
+    {.id = "gradient-mismatch",
+     .severity = Severity::error,
+     .summary = "A node's backward disagrees with finite differences of its forward.",
+     .help =
+         R"(gradsan replays the recorded pass in float64 and compares the gradient that the program got with
+finite differences. The finding names the first node whose incoming gradient is right and whose outgoing one is wrong,
+nearly always the `backward` of a custom Function, and says what kind of error it is where that shows: a constant
+factor, a sign, a transpose, some elements.
+
+A hook that returns a new gradient and a straight-through estimator are notes, since the intent shows in the
+program. Where it does not, as in gradient reversal, add `# gradsan: ignore[gradient-mismatch]` to the line.)",
+     .wrong = R"(import torch
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * 2 * x**2
+
+
+w = torch.randn(5, requires_grad=True)
+Cube.apply(w).sum().backward()
+)",
+     .right = R"(import torch
+
+
+class Cube(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        (x,) = ctx.saved_tensors
+        return grad * 3 * x**2
+
+
+w = torch.randn(5, requires_grad=True)
+Cube.apply(w).sum().backward()
+)"},
+    start<GradientMismatch>};
+
+}  // namespace gradsan::rules

@@ -1,0 +1,293 @@
+#include "analyzers/rules/starved.hpp"
+
+namespace gradsan::rules {
+namespace {
+
+class MissingGradient : public Check {
+ public:
+  using Check::Check;
+
+  // A reentrant checkpoint makes no graph unless an input requires grad, whatever parameters it uses inside.
+  void on(const trace::Op& op) {
+    if (live.functions.empty()) return;
+    const trace::Function& function = live.functions.front();
+    for (const TensorRef& operand : op.in) {
+      const auto is_operand = [&](const TensorRef& input) { return input.root() == operand.root(); };
+      if (operand.on_leaf() && live.steps == 0 && std::ranges::none_of(function.in, is_operand)) {
+        used_inside_[operand.root()] = function.site;
+      }
+    }
+  }
+
+  void on(const trace::Function& function) {
+    // Such an input requires grad only so that the checkpoint makes a graph.
+    if (!function.library) return;
+    for (const TensorRef& input : function.in) {
+      Leaf* leaf = input.on_leaf() ? live.leaves.find(input.root()) : nullptr;
+      if (leaf != nullptr && !live.is_parameter(*leaf)) leaf->asked_for = true;
+    }
+  }
+
+  void on(const trace::Step& step) {
+    for (const auto& [id, storage] : step.grads) {
+      const Leaf* leaf = live.leaves.find(id);
+      if (leaf != nullptr && leaf->replaced_by != 0) stepped_after_replacement_.insert(id);
+    }
+  }
+
+  void finish() override {
+    if (live.steps == 0) return;
+    live.leaves.for_each(
+        [&](const Leaf& leaf) { trains_modules_ |= leaf.optimizer != 0 && tables.names.contains(leaf.id); });
+    std::map<Id, std::set<Id>> replaced;  // by site
+    std::map<Id, std::set<Id>> idle;      // by optimizer
+    std::set<Id> starved;
+    live.leaves.for_each([&](const Leaf& leaf) {
+      if (context.explained_leaves.contains(leaf.id)) return;
+      if (was_replaced(leaf)) {
+        replaced[leaf.replaced_site].insert(leaf.id);
+      } else if (is_starved(leaf) && !dropped_by_a_backward(leaf)) {
+        starved.insert(leaf.id);
+      } else if (leaf.optimizer != 0 && live.optimizers[leaf.optimizer].steps == 0 && is_unapplied(leaf) &&
+                 !leaf.stepped) {
+        idle[leaf.optimizer].insert(leaf.id);
+      }
+    });
+    for (const auto& [site, leaves] : replaced) add_replaced(site, leaves);
+    for (const auto& [optimizer, leaves] : idle) add_idle(live.optimizers[optimizer], leaves);
+    const std::set<Id> orphans = find_orphans(!replaced.empty());
+    if (are_twins(starved, orphans)) return add_twins(starved, orphans);
+    if (!starved.empty()) add_starved(starved);
+    if (!orphans.empty()) add_orphans(orphans);
+  }
+
+ private:
+  const Leaf& first_of(const std::set<Id>& leaves) const { return *live.leaves.find(*leaves.begin()); }
+
+  bool was_replaced(const Leaf& leaf) const {
+    const Leaf* successor = live.leaves.find(leaf.replaced_by);
+    return stepped_after_replacement_.contains(leaf.id) && leaf.last_pass == leaf.replaced_in &&
+           successor != nullptr && successor->optimizer == 0;
+  }
+
+  // A custom backward that returns `None` for it is a mismatch, and is reported as one.
+  bool dropped_by_a_backward(const Leaf& leaf) const {
+    return leaf.has_node && std::ranges::any_of(context.findings, [](const Finding& finding) {
+             return finding.rule == "gradient-mismatch" && finding.severity != Severity::note;
+           });
+  }
+
+  static bool is_unapplied(const Leaf& leaf) {
+    return leaf.rounds > 0 && !leaf.updated && !leaf.asked_for && !leaf.grad_read;
+  }
+
+  std::set<Id> find_orphans(bool any_replaced) const {
+    std::map<Id, std::set<Id>> by_site;
+    std::map<Id, std::set<std::uint32_t>> rounds;
+    std::set<Id> successor_sites;
+    live.leaves.for_each([&](const Leaf& leaf) {
+      const Leaf* successor = any_replaced ? live.leaves.find(leaf.replaced_by) : nullptr;
+      if (successor != nullptr) successor_sites.insert(successor->made_site);
+      if (leaf.optimizer != 0 || !is_unapplied(leaf)) return;
+      // A program that optimizes only an input, as an attack or a style transfer does, means to train no
+      // module.
+      const bool named = tables.names.contains(leaf.id);
+      if (named ? !trains_modules_ : leaf.rounds < 2) return;
+      by_site[leaf.made_site].insert(leaf.id);
+      rounds[leaf.made_site].insert(leaf.last_round);
+      if (leaf.rounds > 1 || (live.steps == 1 && leaf.last_pass == live.last_pass.id))
+        rounds[leaf.made_site].insert(0);
+    });
+    std::set<Id> orphans;
+    for (const auto& [site, leaves] : by_site) {
+      const auto is_its_line = [&, site = site](const Finding& finding) {
+        return finding.rule == "graph-break" && finding.where.line == tables.sites[site].line;
+      };
+      if (rounds[site].size() < 2 || successor_sites.contains(site) ||
+          std::ranges::any_of(context.findings, is_its_line))
+        continue;
+      orphans.insert(leaves.begin(), leaves.end());
+    }
+    return orphans;
+  }
+
+  // The optimizer holds one copy of some parameters, and the program computes with another.
+  bool are_twins(const std::set<Id>& starved, const std::set<Id>& orphans) const {
+    if (starved.empty() || orphans.empty()) return false;
+    const bool all_starved = std::ranges::all_of(
+        starved, [&](Id id) { return !optimizer_trains(live.leaves.find(id)->optimizer); });
+    return all_starved || first_of(orphans).made_at > first_of(starved).made_at ||
+           orphans.size() == starved.size();
+  }
+
+  bool optimizer_trains(Id optimizer) const {
+    const auto [entry, is_new] = trains_.try_emplace(optimizer);
+    if (is_new)
+      live.leaves.for_each([&, entry = entry](const Leaf& leaf) {
+        entry->second |= leaf.optimizer == optimizer && leaf.had_gradient;
+      });
+    return entry->second;
+  }
+
+  Finding& open(Id site, const std::set<Id>& leaves, bool in_no_pass) {
+    const bool later = in_no_pass && may_train_later(live, first_of(leaves));
+    Finding& finding = report(later ? Severity::note : Severity::warning, site);
+    finding.count = 1;
+    finding.parameters = names_of(leaves);
+    if (later) finding.details.emplace_back(may_train_later_text);
+    return finding;
+  }
+
+  static std::string subject(const Finding& finding, std::string_view one, std::string_view many) {
+    return fmt::format("{} {}", list_text(finding.parameters), finding.parameters.size() == 1 ? one : many);
+  }
+
+  void relate_makers(Finding& finding, const std::set<Id>& leaves, std::string_view message) const {
+    for (const Id id : leaves) {
+      const Id site = live.leaves.find(id)->made_site;
+      if (tables.sites[site].line != finding.where.line) relate(finding, site, std::string(message));
+    }
+  }
+
+  void add_replaced(Id site, const std::set<Id>& leaves) {
+    std::set<Id> successors;
+    for (const Id id : leaves) successors.insert(live.leaves.find(id)->replaced_by);
+    Finding& finding = open(site, successors, false);
+    finding.message = subject(finding, "is replaced after the optimizer took it, so the new tensor is",
+                              "are replaced after the optimizer took them, so the new tensors are") +
+                      " never trained";
+    finding.label = "the optimizer still holds the old ones";
+    relate(finding, first_of(leaves).optimizer_site, "the optimizer takes the parameters here");
+    finding.help =
+        "make the optimizer after this line, or keep the tensors and copy values into them "
+        "(`load_state_dict` without `assign`, `p.copy_(...)` under `no_grad`)";
+  }
+
+  void add_idle(const state::OptimizerState& optimizer, const std::set<Id>& leaves) {
+    if (first_of(leaves).rounds < 2) return;
+    Finding& finding = open(optimizer.site, leaves, true);
+    finding.message = fmt::format("this `{}` never steps, so {} gradients that nothing applies",
+                                  optimizer.type, subject(finding, "gathers", "gather"));
+    finding.label = "its `step()` is never called";
+    finding.help = "call its `step()` and `zero_grad()` in the training loop";
+  }
+
+  void add_twins(const std::set<Id>& starved, const std::set<Id>& orphans) {
+    const Leaf& held = first_of(starved);
+    const Leaf& used = first_of(orphans);
+    const bool made_later = used.made_site != 0 && used.made_site != held.made_site &&
+                            used.made_at > held.made_at && one_line(orphans);
+    Finding& finding = open(made_later ? used.made_site : held.optimizer_site, orphans, false);
+    finding.message =
+        subject(finding, "gets", "get") + " gradients, but the optimizer holds other tensors, which get none";
+    finding.label =
+        made_later ? "the optimizer does not know these" : "takes tensors that the loss does not use";
+    if (made_later) relate(finding, held.optimizer_site, "the optimizer takes its parameters here");
+    relate_makers(finding, orphans, "the tensors that the loss uses are made here");
+    relate_makers(finding, starved, "the optimizer's tensors are made here");
+    finding.details.push_back(fmt::format("The optimizer holds {}.", list_text(names_of(starved))));
+    finding.help =
+        "make the optimizer from the model that is run, after it has been copied, loaded or changed";
+  }
+
+  bool one_line(const std::set<Id>& leaves) const {
+    const Id site = first_of(leaves).made_site;
+    return site != 0 && std::ranges::all_of(
+                            leaves, [&](Id id) { return same_line(live.leaves.find(id)->made_site, site); });
+  }
+
+  void add_starved(const std::set<Id>& leaves) {
+    const Leaf& first = first_of(leaves);
+    bool line_is_theirs = one_line(leaves);
+    live.leaves.for_each([&](const Leaf& other) {
+      line_is_theirs &= !other.had_gradient || !same_line(other.made_site, first.made_site);
+    });
+    Finding& finding = open(line_is_theirs ? first.made_site : first.optimizer_site, leaves, true);
+    finding.message = subject(finding, "is in an optimizer, but no backward pass reaches it",
+                              "are in an optimizer, but no backward pass reaches them");
+    finding.label = line_is_theirs ? "never trained" : "takes parameters that are never trained";
+    if (line_is_theirs) relate(finding, first.optimizer_site, "handed to the optimizer here");
+    relate_makers(finding, leaves, "made here");
+    finding.help =
+        "use them in the forward pass that leads to the loss; if they are meant to stay as they are, call "
+        "`requires_grad_(False)` on them";
+    if (const auto inside = used_inside_.find(first.id); inside != used_inside_.end()) {
+      relate(finding, inside->second,
+             "they are used only inside this Function, which does not get them as inputs");
+      finding.help = "pass them to the Function as inputs; for `checkpoint`, set `use_reentrant=False`";
+    }
+    for (const Place& place : context.provenance.places) {
+      if (place.kind == Place::Kind::discrete && place.passes > 0 && place.leaves.contains(first.id)) {
+        relate(
+            finding, place.origin.site,
+            fmt::format("they reach the loss only through {}, which has no derivative", op_of(place.origin)));
+      }
+    }
+  }
+
+  void add_orphans(const std::set<Id>& leaves) {
+    const Id optimizer_site = std::ranges::find_if(live.optimizers, [](const auto& entry) {
+                                return entry.second.steps > 0;
+                              })->second.site;
+    const Id made = first_of(leaves).made_site;
+    Finding& finding = open(made != 0 ? made : optimizer_site, leaves, true);
+    finding.message = subject(finding, "gathers", "gather") + " gradients that no optimizer applies";
+    finding.label = "never trained";
+    relate_makers(finding, leaves, "others are made here");
+    if (made != 0) relate(finding, optimizer_site, "this optimizer does not get them");
+    if (first_of(leaves).rounds == 1 && live.steps > 1) {
+      finding.help = "they are made anew in every step: make the layer once, in `__init__`";
+    } else {
+      finding.help =
+          "hand them to an optimizer (a module finds only what is in an `nn.Parameter`, `nn.ModuleList` or "
+          "`nn.ModuleDict`); if they are meant to stay as they are, call `requires_grad_(False)` on them";
+    }
+  }
+
+  std::map<Id, Id> used_inside_;  // by leaf, the site of a Function
+  std::set<Id> stepped_after_replacement_;
+  mutable std::map<Id, bool> trains_;
+  bool trains_modules_ = false;
+};
+
+}  // namespace
+
+extern const Rule missing_gradient{
+    {.id = "missing-gradient",
+     .severity = Severity::warning,
+     .summary = "Something that the program means to train is not trained.",
+     .help =
+         R"(Once an optimizer has stepped, gradsan compares what the optimizers hold with what gets gradients. It
+reports a parameter in an optimizer that no pass reaches, one that was replaced after the optimizer took it, and a
+tensor that gathers gradients which nothing applies or reads, such as a layer in a plain Python list.
+
+Frozen parameters, experts that are idle in some steps, parameters updated by hand and inputs that the program
+differentiates by are fine. If the program ran on after the recording, "in no pass" is only a note.
+
+Use the parameter, register it, or make the optimizer later. To leave it untrained on purpose, call
+`requires_grad_(False)` on it.)",
+     .wrong = R"(import torch
+from torch import nn
+
+model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 5))
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+model[1] = nn.Linear(3, 1)
+for _ in range(3):
+    model.zero_grad()
+    model(torch.randn(4, 3)).square().mean().backward()
+    optimizer.step()
+)",
+     .right = R"(import torch
+from torch import nn
+
+model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 5))
+model[1] = nn.Linear(3, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for _ in range(3):
+    model.zero_grad()
+    model(torch.randn(4, 3)).square().mean().backward()
+    optimizer.step()
+)"},
+    start<MissingGradient>};
+
+}  // namespace gradsan::rules

@@ -1,0 +1,232 @@
+#include "analyzers/rules/rule.hpp"
+
+namespace gradsan::rules {
+namespace {
+
+struct Singularity {
+  std::string_view type;  // how the node's type starts
+  std::string_view cause;
+  std::string_view help;
+};
+
+constexpr Singularity singularities[] = {
+    {"Sqrt", "The derivative of a square root is infinite at 0 and NaN below.",
+     "keep the operand above 0: `torch.sqrt(x + 1e-12)` or `x.clamp(min=1e-12).sqrt()`"},
+    {"Rsqrt", "The derivative of `rsqrt` is not finite at 0 and below.",
+     "keep the operand above 0: `(x + 1e-12).rsqrt()`"},
+    {"Pow",
+     "A power below 1 has an infinite derivative at 0, and a fractional one has none at a negative base.",
+     "keep the base above 0: `(x + 1e-8) ** p`"},
+    {"LogBackward", "The derivative of `log` is not finite at 0.",
+     "use `log_softmax` or `logsigmoid` instead of taking the log afterwards, or `x.clamp(min=1e-12).log()`"},
+    {"Log1", "The derivative of a logarithm is not finite where its argument is 0.",
+     "clamp the operand away from that point"},
+    {"Log2", "The derivative of a logarithm is not finite where its argument is 0.",
+     "clamp the operand away from that point"},
+    {"Acos", "Its derivative is infinite at -1 and 1.",
+     "clamp the operand inside the domain: `x.clamp(-1 + 1e-6, 1 - 1e-6)`"},
+    {"Asin", "Its derivative is infinite at -1 and 1.",
+     "clamp the operand inside the domain: `x.clamp(-1 + 1e-6, 1 - 1e-6)`"},
+    {"Atanh", "Its derivative is infinite at -1 and 1.",
+     "clamp the operand inside the domain: `x.clamp(-1 + 1e-6, 1 - 1e-6)`"},
+    {"Atan2", "Its derivative divides by x² + y², which is 0 or underflows near the origin.",
+     "keep the operands away from the origin, or compute it in float64"},
+    {"Div", "A divisor is 0, or so small that its square underflows.",
+     "add a small constant to the divisor, or clamp it"},
+    {"Reciprocal", "The operand is 0, or so small that its square underflows.",
+     "add a small constant to the divisor, or clamp it"},
+    {"ExpBackward", "`exp` overflowed to infinity, and backward multiplies by that result.",
+     "use a stable form (`sigmoid`, `softplus`, `logsumexp`), or clamp the exponent"},
+    {"LinalgEig",
+     "The derivative of eigenvectors divides by the gaps between eigenvalues, and two are equal.",
+     "start from a matrix with distinct eigenvalues, or use only the eigenvalues"},
+    {"LinalgSvd",
+     "The derivative of singular vectors divides by the gaps between singular values, and two are equal.",
+     "start from a matrix with distinct singular values, or use only `svdvals`"},
+    {"Softmax", "A row of its input is all -inf, or holds NaN or +inf.",
+     "keep one finite entry in every row, or mask with a large finite number"},
+    {"LogSoftmax", "A row of its input is all -inf, or holds NaN or +inf.",
+     "keep one finite entry in every row, or mask with a large finite number"},
+    {"Logsumexp", "A row of its input is all -inf, or holds NaN or +inf.",
+     "keep one finite entry in every row, or mask with a large finite number"},
+};
+
+constexpr Singularity elsewhere{
+    "", "One of its operands is NaN or infinite, or lies where its derivative is.",
+    "replace such operands before the op (`nan_to_num`, `clamp`, or indexing with the mask)"};
+
+const Singularity& singularity_of(const std::string& type) {
+  const auto* found = std::ranges::find_if(
+      singularities, [&](const Singularity& entry) { return type.starts_with(entry.type); });
+  return found == std::end(singularities) ? elsewhere : *found;
+}
+
+class NonFiniteGradient : public Check {
+ public:
+  using Check::Check;
+
+  void on(const trace::NonFinite& event) {
+    const NodeState* node = live.nodes.find(event.node);
+    if (node == nullptr || live.passes.empty()) return;
+    const auto inherited = origin_of_.find(node->id);
+    std::set<std::size_t> origins =
+        inherited != origin_of_.end() ? inherited->second : std::set<std::size_t>{};
+    if (node->leaf != 0) return reach(node->leaf, origins);
+    if (!event.incoming) {
+      origins = {sources_.size()};
+      sources_.push_back({*node});
+    } else if (origins.empty() && !sources_.empty() && !live.in_outermost_pass()) {
+      origins = {sources_.size() - 1};
+    }
+    for (const Id next : node->next) {
+      const NodeState* below = live.nodes.find(next);
+      if (below == nullptr) continue;
+      std::set<std::size_t>& known = origin_of_[next];
+      if (known.size() < 4) known.insert(origins.begin(), origins.end());
+      const auto is_asked = [&](const TensorRef& input) { return input.tensor == below->leaf; };
+      if (live.passes.back().returns && std::ranges::any_of(live.passes.back().inputs, is_asked))
+        reach(below->leaf, origins);
+    }
+  }
+
+  void on(const trace::BackwardEnd& /*event*/) {
+    if (!live.in_outermost_pass()) return;
+    const bool overflowed =
+        std::ranges::any_of(sources_, [](const Source& source) { return !source.leaves.empty(); });
+    if (!overflowed) {
+      scaled_.reset();
+      finite_passes_ += live.passes.front().returns ? 0 : 1;
+    }
+    if (overflowed && live.has_scaler) {
+      remember_scaled();
+    } else if (overflowed) {
+      add_sources();
+    }
+    sources_.clear();
+    origin_of_.clear();
+  }
+
+  // A scaler halves its scale until the overflow goes away. One that never does is not an overflow.
+  void finish() override {
+    if (!scaled_) return;
+    const bool singular = &singularity_of(*scaled_->node.type) != &elsewhere && finite_passes_ == 0;
+    if (scaled_passes_ < (singular ? 8U : 64U)) return;
+    Finding& finding = add(*scaled_, scaled_pass_);
+    finding.count = scaled_passes_;
+    finding.details.push_back(fmt::format(
+        "The `GradScaler` skipped the last {} steps, and no smaller scale helped.", scaled_passes_));
+  }
+
+ private:
+  struct Source {
+    NodeState node;
+    std::set<Id> leaves;
+  };
+
+  void reach(Id id, const std::set<std::size_t>& origins) {
+    const Leaf* leaf = live.leaves.find(id);
+    if (leaf == nullptr || (!live.is_parameter(*leaf) && !live.optimizers.empty())) return;
+    for (const std::size_t origin : origins) sources_[origin].leaves.insert(id);
+  }
+
+  void remember_scaled() {
+    const Source& first =
+        *std::ranges::find_if(sources_, [](const Source& source) { return !source.leaves.empty(); });
+    if (!scaled_ || scaled_->node.origin.site != first.node.origin.site) {
+      scaled_ = first;
+      scaled_pass_ = live.passes.front();
+      scaled_passes_ = 0;
+    }
+    ++scaled_passes_;
+  }
+
+  // Once a parameter is NaN, every op makes NaN. So a source counts only for leaves that were finite so far.
+  void add_sources() {
+    const state::Pass& pass = live.passes.front();
+    std::set<const Finding*> counted;
+    const bool poisoned = std::ranges::any_of(spoiled_, [&](const auto& entry) {
+      const Leaf* leaf = live.leaves.find(entry.first);
+      return leaf == nullptr || leaf->updated || leaf->stepped;
+    });
+    for (const Source& source : sources_) {
+      if (source.leaves.empty()) continue;
+      const auto known =
+          std::ranges::find_if(source.leaves, [&](Id leaf) { return spoiled_.contains(leaf); });
+      Finding* finding = known != source.leaves.end() ? spoiled_[*known]
+                         : poisoned                   ? spoiled_.begin()->second
+                                                      : nullptr;
+      if (finding == nullptr) {
+        finding = &add(source, pass);
+        counted.insert(finding);
+      } else if (tables.sites[source.node.origin.site].line == finding->where.line) {
+        if (counted.insert(finding).second) ++finding->count;
+      } else if (finding->pass == pass.id) {
+        relate(*finding, source.node.origin.site,
+               fmt::format("the backward of {} is not finite either", op_of(source.node)));
+      }
+      for (const Id leaf : source.leaves) {
+        if (spoiled_.size() < 4096) spoiled_.try_emplace(leaf, finding);
+      }
+      if (pass.checked) context.explained_passes[pass.id] = finding;
+      if (pass.checked && source.node.origin.def == 0)
+        context.explained_functions[source.node.origin.moment] = finding;
+    }
+  }
+
+  Finding& add(const Source& source, const state::Pass& pass) {
+    const NodeState& node = source.node;
+    Finding& finding = report(node.origin.site != 0 ? node.origin.site : pass.site, node.origin.lib);
+    if (!finding.message.empty()) return finding;
+    const Singularity& singularity = singularity_of(*node.type);
+    finding.parameters = names_of(source.leaves);
+    finding.message =
+        fmt::format("the backward of {} turns a finite gradient into NaN or infinity, which reaches {}",
+                    op_of(node), list_text(finding.parameters));
+    finding.label = "its derivative is not finite here";
+    finding.pass = pass.id;
+    finding.nodes = {node.id};
+    finding.moments = {node.origin.moment};
+    relate(finding, pass.site, "in this backward pass");
+    finding.details.emplace_back(singularity.cause);
+    finding.details.emplace_back(
+        "Masking the result afterwards does not help, since 0 times NaN or infinity is NaN.");
+    finding.help = singularity.help;
+    context.poisoned = &finding;
+    return finding;
+  }
+
+  std::vector<Source> sources_;                    // of the open pass
+  std::map<Id, std::set<std::size_t>> origin_of_;  // by node, the sources above it
+  std::map<Id, Finding*> spoiled_;                 // by leaf
+  std::optional<Source> scaled_;
+  state::Pass scaled_pass_;
+  std::uint64_t scaled_passes_ = 0;
+  std::uint64_t finite_passes_ = 0;
+};
+
+}  // namespace
+
+extern const Rule non_finite_gradient{
+    {.id = "non-finite-gradient",
+     .severity = Severity::error,
+     .summary = "A backward step makes NaN or infinity, and that reaches a parameter's gradient.",
+     .help =
+         R"(The finding is on the forward op whose backward first turned a finite gradient into NaN or infinity.
+The loss itself is often finite: `sqrt` at 0, `acos` at 1 and `log` of a masked-out 0 all have a usable value or are
+masked afterwards, but backward multiplies by their derivative, and 0 times infinity is NaN.
+
+Keep the operand away from the singular point before the op, or use a stable form such as `log_softmax`. A value that
+never reaches a parameter is not reported, nor is an overflow that a `GradScaler` skips.)",
+     .wrong = R"(import torch
+
+w = torch.tensor([0.0, 4.0], requires_grad=True)
+w.square().sqrt().sum().backward()
+)",
+     .right = R"(import torch
+
+w = torch.tensor([0.0, 4.0], requires_grad=True)
+(w.square() + 1e-6).sqrt().sum().backward()
+)"},
+    start<NonFiniteGradient>};
+
+}  // namespace gradsan::rules

@@ -1,0 +1,140 @@
+#include "analyzers/rules/rule.hpp"
+
+namespace gradsan::rules {
+namespace {
+
+class OverlappingWrite : public Check {
+ public:
+  using Check::Check;
+
+  void on(const Overwrite& event) {
+    const trace::Op* op = event.op;
+    if (op == nullptr || !event.write.changes_values) return;
+    const state::OpTraits& kind = live.traits(op->def);
+    const TensorRef& target = event.write.target;
+    if (kind.scatters) return;
+    const bool same_everywhere = kind.idempotent && op->in.size() == 1;
+    if (!same_everywhere && !tables.layouts[target.layout].dense && decide(*op, target, nullptr)) {
+      return add(*op, target, nullptr);
+    }
+    if (kind.listwise) return;
+    for (std::size_t i = 0; i < op->in.size(); ++i) {
+      const TensorRef& source = op->in[i];
+      if (i == event.operand || source.storage != target.storage) continue;
+      if (std::ranges::find(op->written, i) != op->written.end()) continue;
+      if (decide(*op, target, &source)) return add(*op, target, &source);
+    }
+  }
+
+  void on(const trace::Error& error) {
+    if (error.kind != "overlap") return;
+    Finding& finding = report(error, error.site, error.lib);
+    if (!finding.message.empty()) return;
+    const bool itself = error.message.find("more than one element") != std::string::npos;
+    tell(finding, error.op.empty() ? "an in-place op" : fmt::format("`{}`", error.op), itself);
+    if (!error.tensors.empty()) show(finding, "destination", error.tensors[0]);
+    finding.details.emplace_back("PyTorch notices this overlap and raises.");
+  }
+
+  void on(const trace::Backward& backward) {
+    if (in_graph_ != nullptr && backward.checked) context.explained_passes[backward.id] = in_graph_;
+  }
+
+ private:
+  bool decide(const trace::Op& op, const TensorRef& target, const TensorRef* source) {
+    const auto key = std::tuple(op.def, target.layout, source == nullptr ? 0 : source->layout,
+                                source == nullptr ? 0 : source->offset - target.offset);
+    const bool cacheable = source == nullptr || tables.layouts[source->layout].element_size ==
+                                                    tables.layouts[target.layout].element_size;
+    if (answers_.size() > 1 << 12) answers_.clear();
+    const auto [entry, is_new] = answers_.try_emplace(key);
+    if (is_new || !cacheable) entry->second = overlaps(op, target, source);
+    if (entry->second == Answer::unknown) {
+      leave_unchecked(tables.defs[op.def].name, op.site,
+                      "its strides are too intricate to decide whether its operands overlap");
+    }
+    return entry->second == Answer::yes;
+  }
+
+  Answer overlaps(const trace::Op& op, const TensorRef& target, const TensorRef* source) const {
+    const state::Region written = live.region(target);
+    if (source == nullptr) return state::overlaps_itself(written);
+    const state::OpTraits& kind = live.traits(op.def);
+    // The addend of `addmm(c, a, b, out=c)` is read element by element; its factors are not.
+    const bool factor = kind.mixes && (source != op.in.data() || !tables.defs[op.def].name.ends_with("ddmm"));
+    if (factor) return state::overlap(written, live.region(*source));
+    // `fill_` reads its one value before it writes.
+    if (tables.defs[op.def].name == "fill_" || state::same_elements(written, live.region(*source)))
+      return Answer::no;
+    return state::depends_on_order(written, live.region(*source), tables.defs[op.def].name == "copy_");
+  }
+
+  void add(const trace::Op& op, const TensorRef& target, const TensorRef* source) {
+    Finding& finding = report(op.site, op.lib);
+    if (target.requires_grad() || !live.functions.empty()) in_graph_ = &finding;
+    if (!finding.message.empty()) return;
+    context.explained_writes[op.site] = &finding;
+    tell(finding, op_of(Origin{.def = op.def}), source == nullptr);
+    finding.moments = {op.id};
+    show(finding, "destination", target);
+    if (source != nullptr) show(finding, "source", *source);
+  }
+
+  static void tell(Finding& finding, const std::string& op, bool itself) {
+    if (itself) {
+      finding.message = fmt::format("{} writes to a tensor in which several elements share one address", op);
+      finding.label = "some memory is written more than once";
+      finding.help =
+          "make a new tensor (`y = y * w` for `y *= w`), or `.clone()` the view first; `repeat` copies where "
+          "`expand` does not";
+    } else {
+      finding.message = fmt::format(
+          "the destination of {} overlaps its source, so the result depends on the order of the copy", op);
+      finding.label = "reads elements that it has already overwritten";
+      finding.help = "copy the source first (`a[1:] = a[:-1].clone()`), or make a new tensor (`a = a + a.T`)";
+    }
+  }
+
+  void show(Finding& finding, std::string_view role, const TensorRef& t) const {
+    finding.details.push_back(fmt::format("The {} has shape {}, strides {} and offset {}.", role,
+                                          shape_of(t.layout), shape_text(tables.layouts[t.layout].strides),
+                                          t.offset));
+    const state::View* view = live.views.find(t.tensor);
+    if (view != nullptr && view->origin.def != 0 &&
+        tables.sites[view->origin.site].line != finding.where.line) {
+      relate(finding, view->origin.site,
+             fmt::format("the {} is a view, made here by {}", role, op_of(view->origin)));
+    }
+  }
+
+  std::map<std::tuple<Id, Id, Id, std::int64_t>, Answer> answers_;
+  Finding* in_graph_ = nullptr;
+};
+
+}  // namespace
+
+extern const Rule overlapping_write{
+    {.id = "overlapping-write",
+     .severity = Severity::error,
+     .summary = "A write's destination overlaps itself or its source, so the result depends on the order.",
+     .help =
+         R"(A kernel may visit elements in any order. If the destination shares memory with the source, or with
+itself (`expand`, `unfold`, `as_strided`), some elements are read after they were overwritten, or written twice.
+PyTorch raises only for the simplest overlaps; for strided ones the values are silently wrong, and may differ
+between devices.
+
+The rule compares the elements really touched, so interleaved or disjoint parts of one tensor are fine. Clone the
+source, or make a new tensor.)",
+     .wrong = R"(import torch
+
+history = torch.arange(12.0).view(3, 4)
+history[:, 1:] = history[:, :-1]
+)",
+     .right = R"(import torch
+
+history = torch.arange(12.0).view(3, 4)
+history[:, 1:] = history[:, :-1].clone()
+)"},
+    start<OverlappingWrite>};
+
+}  // namespace gradsan::rules

@@ -1,0 +1,230 @@
+#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/saved_use.hpp"
+#include "analyzers/state/rounding.hpp"
+
+namespace gradsan::rules {
+namespace {
+
+using Via = trace::Saved::Via;
+
+class SavedTensorCorrupted : public Check {
+ public:
+  using Check::Check;
+
+  void on(const trace::Run& run) {
+    entered_ = hits_.size();
+    const NodeState* node = run.changed.empty() ? nullptr : live.nodes.find(run.node);
+    if (node == nullptr) return;
+    for (const trace::Changed& changed : run.changed) {
+      if (changed.saved < node->saved.size()) examine(*node, changed);
+    }
+  }
+
+  // The node raised, so it used nothing.
+  void on(const trace::Error& /*event*/) {
+    if (!live.passes.empty()) hits_.resize(std::min(entered_, hits_.size()));
+  }
+
+  // Which gradients a pass with `inputs` computes shows only in the nodes that it has run.
+  void on(const trace::BackwardEnd& /*event*/) {
+    std::set<Id> counted;
+    for (const Hit& hit : hits_) {
+      const auto wanted = [&](std::size_t input) {
+        return input < hit.node.next.size() && is_wanted(hit.node.next[input]);
+      };
+      if (reads_values(hit.node, hit.node.saved[hit.saved], wanted)) add(hit, counted);
+    }
+    hits_.clear();
+    entered_ = 0;
+  }
+
+  void on(const trace::Resize& resize) {
+    if (resize.bytes < resize.old_bytes) refilled_.insert(resize.storage);
+  }
+
+  void on(const trace::Dead& dead) {
+    if (refilled_.empty()) return;
+    for (const Id storage : dead.storages) refilled_.erase(storage);
+  }
+
+ private:
+  struct Hit {
+    NodeState node;
+    std::size_t saved = 0;
+    double drift = 0;
+    std::vector<WriteRecord> writes;  // the first from each site
+  };
+
+  bool is_wanted(Id next) const {
+    const state::Pass& pass = live.passes.back();
+    if (next == 0 || pass.inputs.empty()) return next != 0;
+    const NodeState* node = live.nodes.find(next);
+    if (node == nullptr || node->ran_in == live.pass_id()) return true;
+    return std::ranges::any_of(pass.inputs, [&](const TensorRef& input) {
+      return input.tensor == node->leaf || live.node_of(input) == node;
+    });
+  }
+
+  void examine(const NodeState& node, const trace::Changed& changed) {
+    const state::Save& save = node.saved[changed.saved];
+    const state::Storage* storage = live.storages.find(save.t.storage);
+    if (storage == nullptr || !reads_values(node, save, [](std::size_t) { return true; })) return;
+    const double unit = state::rounding_unit(tables.layouts[save.t.layout].dtype);
+    const bool restored = changed.drift >= 0 && changed.drift <= (unit > 1e-4 ? 2 : 8) * unit;
+    if (restored) undone_.insert(node.origin.site);
+    const bool unknown = changed.drift < 0;
+    if (restored || (unknown && (undone_.contains(node.origin.site) || refilled_.contains(save.t.storage))))
+      return;
+    std::vector<WriteRecord> writes = writes_into(*storage, node, save);
+    if (!writes.empty()) hits_.push_back({node, changed.saved, changed.drift, std::move(writes)});
+  }
+
+  std::vector<WriteRecord> writes_into(const state::Storage& storage, const NodeState& node,
+                                       const state::Save& save) {
+    std::vector<WriteRecord> found;
+    auto write = std::ranges::upper_bound(storage.writes, node.saved_at, {},
+                                          [](const WriteRecord& record) { return record.origin.moment; });
+    // Every save can meet every write. The allowance keeps that linear, and what it cuts short is listed.
+    const auto allowed = [&](std::uint64_t tried) { return tried < 8 || tests_ < (1 << 20) + 4 * live.ops; };
+    constexpr std::uint64_t tries_after_a_hit = 32;
+    std::uint64_t last_try = std::numeric_limits<std::uint64_t>::max();
+    bool undecided = false;
+    for (std::uint64_t tried = 0; write != storage.writes.end() && tried < last_try;
+         ++write, ++tried, ++tests_) {
+      if (!allowed(tried)) {
+        undecided = true;
+        break;
+      }
+      if (std::ranges::any_of(
+              found, [&](const WriteRecord& known) { return known.origin.site == write->origin.site; }))
+        continue;
+      const bool other_tensor =
+          write->way == WriteRecord::Way::assign && write->target.tensor != save.t.tensor;
+      const Answer answer = other_tensor ? Answer::no : live.hits(*write, save.t);
+      undecided |= answer == Answer::unknown;
+      if (answer != Answer::yes) continue;
+      found.push_back(*write);
+      last_try = std::min(last_try, tried + tries_after_a_hit);
+    }
+    if (found.empty() && undecided) {
+      leave_unchecked(*node.type, node.origin.site,
+                      "too costly to decide whether the writes to its storage hit the tensor that it saved");
+    }
+    return found;
+  }
+
+  void add(const Hit& hit, std::set<Id>& counted) {
+    const WriteRecord& write = hit.writes.front();
+    const auto known = context.explained_writes.find(write.origin.site);
+    const bool repeat =
+        known != context.explained_writes.end() && known->second->rule == "saved-tensor-corrupted";
+    Finding& finding = repeat ? *known->second : report(write.origin.site, write.origin.lib);
+    if (counted.insert(write.origin.moment).second && repeat) ++finding.count;
+    if (finding.message.empty()) tell(finding, hit);
+    if (live.passes.back().checked) {
+      context.explained_passes[live.pass_id()] = context.explained_passes[live.passes.back().id] = &finding;
+      if (hit.node.origin.def == 0) context.explained_functions[hit.node.origin.moment] = &finding;
+    }
+    for (const WriteRecord& other : hit.writes) {
+      if (!context.explained_writes.try_emplace(other.origin.site, &finding).second) continue;
+      if (other.counter != 0 || other.way == WriteRecord::Way::assign) blame_data(other.alias_site, finding);
+      if (!same_line(other.origin.site, write.origin.site))
+        relate(finding, other.origin.site, "overwritten again here");
+    }
+  }
+
+  void tell(Finding& finding, const Hit& hit) const {
+    const WriteRecord& write = hit.writes.front();
+    const NodeState& node = hit.node;
+    const state::Save& save = node.saved[hit.saved];
+    finding.message =
+        fmt::format("{} overwrites values that the backward of {} needs, so the gradient is silently wrong",
+                    describe(write), op_of(node));
+    finding.label = "overwritten here";
+    finding.moments = {write.origin.moment, node.origin.moment};
+    finding.nodes = {node.id};
+    finding.parameters = parameters_below(node.id);
+    if (write.alias_site != 0 && !same_line(write.alias_site, write.origin.site)) {
+      relate(finding, write.alias_site, "this alias shares its memory");
+    }
+    relate(finding, node.origin.site,
+           fmt::format("{} keeps {} here, as `{}`", op_of(node), describe(save.t), *save.name));
+    relate(finding, live.passes.front().site, "this backward pass reads the new values");
+    finding.details.push_back(why_unseen(write, save.via));
+    if (hit.drift > 0) {
+      finding.details.push_back(
+          fmt::format("The values changed by up to {:.3g} times the largest of them.", hit.drift));
+    }
+    finding.help = help_for(write, save.via);
+  }
+
+  std::string why_unseen(const WriteRecord& write, Via via) const {
+    if (via == Via::ctx)
+      return "PyTorch checks the version only of what `ctx.save_for_backward` got, not of attributes of "
+             "`ctx`.";
+    if (via == Via::hooks)
+      return "Saved-tensor hooks, such as `save_on_cpu`, switch off PyTorch's version check.";
+    if (via == Via::checkpoint)
+      return "The checkpoint runs its function again during backward, with the tensor as it is then.";
+    if (write.counter != 0)
+      return "`.data` has a version counter of its own, so PyTorch's check does not see the write.";
+    return "The write moves no version, so PyTorch's check does not see it.";
+  }
+
+  static std::string help_for(const WriteRecord& write, Via via) {
+    if (write.optimizer != 0)
+      return "call `backward()` on every loss that uses these parameters before the step, or compute that "
+             "loss after the step";
+    if (via == Via::checkpoint)
+      return "make a new tensor for each call and pass it to `checkpoint` as an argument, or move the write "
+             "after `backward()`";
+    if (write.way == WriteRecord::Way::numpy) {
+      return "the array and the tensor share their memory: make a new array (`a = a + b` for `a += b`), or "
+             "`.copy()` it where it becomes or leaves the tensor";
+    }
+    if (write.way == WriteRecord::Way::op && !write.moves_version)
+      return "move this call after `backward()`, or before the forward pass";
+    return "make a new tensor (`y = y * 2` for `y *= 2`), write to a `.clone()`, or move the write after "
+           "`backward()`";
+  }
+
+  std::vector<Hit> hits_;
+  std::size_t entered_ = 0;  // how many hits there were before the running node
+  std::set<Id> undone_;      // sites whose saved values were seen changed and restored
+  std::set<Id> refilled_;    // storages that were released, and may have been filled again as they were
+  std::uint64_t tests_ = 0;
+};
+
+}  // namespace
+
+extern const Rule saved_tensor_corrupted{
+    {.id = "saved-tensor-corrupted",
+     .severity = Severity::error,
+     .summary = "Values that a backward pass needs are overwritten, and PyTorch does not notice.",
+     .help =
+         R"(An op kept a tensor for its derivative, and its elements were overwritten in a way that the version
+check does not see: through `.data`, a NumPy array or a storage, by a kernel that moves no version (fused optimizers,
+batch-norm statistics), or while the tensor was kept on `ctx`, by saved-tensor hooks or by a checkpoint. Backward
+uses the new values, so the gradient is wrong and nothing is raised.
+
+A write to other elements of the same storage, to values that no formula reads, or one that is undone before the
+pass is not reported. Make a new tensor or array, write to a copy, or move the write after `backward()`.)",
+     .wrong = R"(import torch
+
+w = torch.randn(3, requires_grad=True)
+y = torch.sigmoid(w)
+loss = y.sum()
+centred = y.data.sub_(0.5)
+loss.backward()
+)",
+     .right = R"(import torch
+
+w = torch.randn(3, requires_grad=True)
+y = torch.sigmoid(w)
+loss = y.sum()
+centred = y.detach() - 0.5
+loss.backward()
+)"},
+    start<SavedTensorCorrupted>};
+
+}  // namespace gradsan::rules

@@ -1,0 +1,163 @@
+#include "analyzers/rules/rule.hpp"
+
+namespace gradsan::rules {
+namespace {
+
+class UntrackedWrite : public Check {
+ public:
+  using Check::Check;
+
+  void finish() override {
+    for (const Place& place : context.provenance.places) {
+      if (place.kind == Place::Kind::write && place.passes > 0) judge(place);
+    }
+  }
+
+ private:
+  const HiddenEffect* effect_of(const Place& place) const {
+    if (!context.numbers) return nullptr;
+    const auto found = context.numbers->writes.find(place.origin.site);
+    return found == context.numbers->writes.end() ? nullptr : &found->second;
+  }
+
+  // The finding on this write, or on another write to the same value.
+  Finding* cause_of(const Place& place) const {
+    for (const auto& [site, finding] : context.explained_writes) {
+      const auto is_here = [&, site = site](std::uint32_t fellow) {
+        const Place& other = context.provenance.places[fellow];
+        return other.kind == Place::Kind::write && other.origin.site == site;
+      };
+      if (same_line(site, place.origin.site) || std::ranges::any_of(place.fellows, is_here)) return finding;
+    }
+    return nullptr;
+  }
+
+  bool any_fellow(const Place& place, bool (*test)(const Place&)) const {
+    return std::ranges::any_of(place.fellows,
+                               [&](auto index) { return test(context.provenance.places[index]); });
+  }
+
+  void judge(const Place& place) {
+    const HiddenEffect* effect = effect_of(place);
+    const Verdict verdict = effect == nullptr ? Verdict::inconclusive : effect->verdict;
+    if (place.only_shifts) return excuse(place, "it adds a constant, whose derivative is the identity");
+    if (verdict == Verdict::pass)
+      return excuse(place, "finite differences show that the write changes no gradient");
+    if (Finding* cause = cause_of(place)) {
+      if (!context.explained_writes.contains(place.origin.site) &&
+          cause->where.line != tables.sites[place.origin.site].line) {
+        relate(*cause, place.origin.site, "the same value is changed again here");
+      }
+      return blame_all(place, *cause);
+    }
+    const bool alone =
+        !any_fellow(place, [](const Place& other) { return other.kind == Place::Kind::write; });
+    if (place.rounds || any_fellow(place, [](const Place& other) { return other.rounds; }) ||
+        (effect != nullptr && effect->straight_through)) {
+      return note_straight_through(place);
+    }
+    if (verdict == Verdict::fail || (place.only_scales && alone)) return add(place, effect);
+    const std::string reason = context.linting     ? "`gradsan check` settles whether it changes the gradient"
+                               : effect != nullptr ? effect->evidence
+                                                   : "no checked pass shows whether it changes the gradient";
+    leave_unchecked("unrecorded write", place.origin.site, reason);
+    set_data(place, {.status = DataUse::Status::unchecked, .reason = reason});
+  }
+
+  void set_data(const Place& place, const DataUse& verdict) {
+    if (place.write.alias_site != 0) context.data_verdicts.try_emplace(place.write.alias_site, verdict);
+    for (const std::uint32_t index : place.fellows) {
+      const Place& source = context.provenance.places[index];
+      if (source.kind == Place::Kind::data) context.data_verdicts.try_emplace(source.origin.site, verdict);
+    }
+  }
+
+  void excuse(const Place& place, std::string reason) {
+    set_data(place, {.status = DataUse::Status::harmless,
+                     .reason = std::move(reason),
+                     .replacement = "write to the tensor itself, so that autograd records it"});
+  }
+
+  void blame_all(const Place& place, const Finding& finding) {
+    if (finding.severity == Severity::note)
+      return excuse(place, "it is part of a straight-through estimator");
+    blame_data(place.write.alias_site, finding);
+    set_data(place, {.status = DataUse::Status::harmful, .rule = finding.rule, .reason = finding.message});
+  }
+
+  Finding& open(Severity severity, const Place& place) {
+    Finding& finding = report(severity, place.origin.site, place.origin.lib);
+    finding.count = place.count;
+    finding.pass = place.first_pass;
+    finding.moments = {place.origin.moment, place.maker.moment};
+    context.explained_writes[place.origin.site] = &finding;
+    return finding;
+  }
+
+  void note_straight_through(const Place& place) {
+    Finding& finding = open(Severity::note, place);
+    finding.message =
+        fmt::format("{} rounds a value behind autograd's back, which makes a straight-through estimator",
+                    describe(place.write));
+    finding.label = "the gradient passes as if this were not here";
+    finding.help = "`x = x + (x.round() - x).detach()` says the same in the open";
+    blame_all(place, finding);
+  }
+
+  void add(const Place& place, const HiddenEffect* effect) {
+    Finding& finding = open(Severity::error, place);
+    finding.message = fmt::format(
+        "{} changes a value on its way to the loss, and autograd does not record it", describe(place.write));
+    finding.label = "backward skips this";
+    relate(finding, place.maker.site, fmt::format("the value is computed here, by {}", op_of(place.maker)));
+    if (!same_line(place.write.alias_site, place.origin.site)) {
+      relate(finding, place.write.alias_site, "this alias shares its memory");
+    }
+    relate(finding, place.reader.site, "the changed value is used here");
+    finding.details.emplace_back(
+        "The gradient belongs to the computation without this write, not to the loss that was computed.");
+    if (effect != nullptr && effect->verdict == Verdict::fail) {
+      finding.details.push_back(effect->evidence);
+      finding.parameters = effect->parameters;
+      finding.pass = effect->pass;
+    }
+    finding.help =
+        "if the loss is meant to see the change, make it on the tensor itself with grad mode on (`h = h * "
+        "s`); if "
+        "not, work on a copy (`h.detach().clone()`)";
+    blame_all(place, finding);
+  }
+};
+
+}  // namespace
+
+extern const Rule untracked_write{
+    {.id = "untracked-write",
+     .severity = Severity::error,
+     .summary = "A write that autograd does not record changes a value on its way to the loss.",
+     .help =
+         R"(An intermediate value was changed through `.data`, a NumPy or detached alias, or in place under
+`no_grad`, and the forward pass went on with it. Backward knows nothing of the change, so the gradient belongs to
+another function than the one computed.
+
+Adding a constant changes no derivative and is not reported; rounding makes a straight-through estimator and is a
+note. Where the structure leaves the effect open, `lint` lists the write as unchecked and `check` measures it.
+
+If the loss is meant to see the change, let autograd record it. If not, work on a copy.)",
+     .wrong = R"(import torch
+
+w = torch.randn(3, requires_grad=True)
+h = w + 1
+h.data.mul_(4)
+h.sin().sum().backward()
+)",
+     .right = R"(import torch
+
+w = torch.randn(3, requires_grad=True)
+h = w + 1
+h = h * 4
+h.sin().sum().backward()
+)"},
+    start<UntrackedWrite>};
+
+}  // namespace gradsan::rules

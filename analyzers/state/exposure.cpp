@@ -1,0 +1,172 @@
+#include "analyzers/state/exposure.hpp"
+
+#include <fmt/core.h>
+
+#include <algorithm>
+#include <cmath>
+
+#include "analyzers/state/rounding.hpp"
+
+namespace gradsan::state {
+
+using Return = Place::Return;
+
+ProbeVerdict judge(const trace::EscapeProbe& probe) {
+  if (!probe.failed.empty()) return {Return::undecided, probe.failed};
+  if (probe.controls.empty() || probe.steps.empty()) return {Return::undecided, "the probe measured nothing"};
+  const double control = probe.controls[0];
+  if (!std::isfinite(control)) return {Return::undecided, "the loss is not finite"};
+  const auto is_control = [&](double loss) { return loss == control; };
+  if (!std::ranges::all_of(probe.controls, is_control)) {
+    return {Return::undecided, "the loss differs between two runs that change nothing"};
+  }
+  if (std::ranges::all_of(probe.losses, is_control)) return {Return::none, ""};
+
+  // A value that cancels, as the shift in a softmax does, still rounds the loss at its own size.
+  const double unit = rounding_unit(probe.dtype);
+  const double noise = (unit > 1e-4 ? 2 : 16) * unit * std::max(std::abs(control), probe.scale);
+  std::vector<double> slopes;
+  bool above_noise = false;
+  for (std::size_t i = 0; i + 1 < probe.steps.size(); i += 2) {
+    const double width = probe.steps[i] - probe.steps[i + 1];
+    const double change = probe.losses[i] - probe.losses[i + 1];
+    if (!std::isfinite(change) || !(width > 0)) continue;
+    const double slope = change / width;
+    const double error = 4 * unit * std::abs(control) / width;
+    if (above_noise && change != 0 &&
+        std::abs(slope - slopes.back()) <=
+            0.25 * std::abs(slopes.back()) + std::min(error, std::abs(slope))) {
+      return {
+          Return::returns,
+          fmt::format("Nudging the value by {:.2g} in a fork of the program moved the loss by {:.3g}, and "
+                      "in proportion for a smaller nudge.",
+                      probe.steps[i - 2], slopes.back() * probe.steps[i - 2])};
+    }
+    above_noise = std::abs(change) > noise;
+    slopes.push_back(slope);
+  }
+  if (slopes.size() < 2) return {Return::undecided, "too few of the probe's forks gave a finite loss"};
+  return {Return::none, ""};
+}
+
+const std::map<std::uint32_t, Id>& Exposure::open_escapes() {
+  if (std::exchange(epoch_, live_.epoch) != live_.epoch) {
+    open_.clear();
+    if (!place_of_escape_.empty()) place_of_escape_ = {};
+  }
+  return open_;
+}
+
+void Exposure::on(const trace::Escape& escape) {
+  const trace::TensorRef& from = escape.from;
+  if (escape.refused || !live_.functions.empty() || !live_.passes.empty() || !live_.stepping.empty() ||
+      !live_.tables.layouts[from.layout].floating || live_.spent(from)) {
+    return;
+  }
+  const auto is_open_cut = [&](Mark mark) {
+    return mark.age != Mark::Age::earlier && provenance_.places[mark.place].is_cut();
+  };
+  const auto marks = provenance_.sets[from.requires_grad() ? 0 : provenance_.marks_of(from)];
+  if (!from.requires_grad() && std::ranges::none_of(marks, is_open_cut)) return;
+
+  Place& place = provenance_.place_at(Place::Kind::escape, {escape.id, escape.site, escape.lib});
+  place.how = escape.how;
+  if (from.requires_grad()) {
+    provenance_.collect_leaves(place, from);
+    place.direct = true;
+    place.declared &= escape.no_grad;
+  }
+  for (const Mark mark : marks) {
+    if (!is_open_cut(mark)) continue;
+    place.fellows.insert(mark.place);
+    place.declared &= mark.age == Mark::Age::declared || provenance_.places[mark.place].declares_constant();
+  }
+  open_escapes();
+  constexpr std::size_t most_remembered = 1 << 14;
+  if (open_.try_emplace(place.index, escape.id).second || place_of_escape_.size() < most_remembered) {
+    place_of_escape_.emplace(escape.id, place.index);
+  }
+}
+
+void Exposure::on(const trace::EscapeProbe& probe) {
+  any_probe_ = true;
+  open_escapes();
+  const auto found = place_of_escape_.find(probe.escape);
+  if (found == place_of_escape_.end()) return;
+  Place& place = provenance_.places[found->second];
+  ProbeVerdict result = judge(probe);
+  if (result.verdict <= place.probe) return;
+  place.probe = result.verdict;
+  place.evidence = std::move(result.evidence);
+}
+
+// A value that left after the loss was computed, as in `print(loss.item())`, cannot be part of it.
+void Exposure::on(const trace::Backward& backward) {
+  if (!live_.in_outermost_pass()) return;
+  Id computed_at = backward.nodes.empty() ? live_.moment : 0;
+  for (const trace::Edge& root : backward.nodes) {
+    const NodeState* node = live_.nodes.find(root.node);
+    computed_at =
+        std::max(computed_at, node != nullptr && node->origin.moment != 0 ? node->saved_at : live_.moment);
+  }
+  for (const auto& [place, moment] : open_escapes()) {
+    if (moment <= computed_at) provenance_.places[place].reach(live_.passes.front());
+  }
+}
+
+void Exposure::expose(Place& place, const Pass& pass) {
+  std::vector<Id> waiting;
+  const auto look_at = [&](const Place& source) {
+    for (const Id id : source.leaves) {
+      const Leaf* leaf = live_.leaves.find(id);
+      if (leaf == nullptr || leaf->last_pass != pass.id) continue;
+      if (!pass.returns && leaf->optimizer != 0) {
+        waiting.push_back(id);
+      } else if (pass.returns || live_.optimizers.empty() || leaf->updated) {
+        place.lost.insert(id);
+      }
+    }
+  };
+  look_at(place);
+  if (place.kind == Place::Kind::escape) {
+    for (const std::uint32_t cut : place.fellows) look_at(provenance_.places[cut]);
+  }
+  if (!waiting.empty()) pending_[place.index] = {live_.passes_begun, std::move(waiting)};
+}
+
+void Exposure::on(const trace::BackwardEnd& /*event*/) {
+  if (!live_.in_outermost_pass()) return;
+  const Pass& pass = live_.passes.front();
+  const auto consider = [&](Place& place) {
+    if (place.last_pass == pass.id && place.lost.empty()) expose(place, pass);
+  };
+  for (const Mark mark : provenance_.sets[provenance_.root_marks]) {
+    Place& place = provenance_.places[mark.place];
+    if (place.is_cut() && !place.declares_constant()) consider(place);
+  }
+  for (const auto& [index, moment] : open_escapes()) {
+    if (!provenance_.places[index].declared) consider(provenance_.places[index]);
+  }
+}
+
+// A gradient that is cleared unused, as a generator's is after the discriminator's pass, has lost nothing.
+void Exposure::on(const trace::Step& step) {
+  for (auto& [index, pending] : pending_) {
+    std::erase_if(pending.leaves, [&, index = index, number = pending.pass_number](Id id) {
+      const Leaf* leaf = live_.leaves.find(id);
+      if (leaf == nullptr || leaf->cleared_at >= number) return true;
+      if (leaf->optimizer == step.optimizer) provenance_.places[index].lost.insert(id);
+      return leaf->optimizer == step.optimizer;
+    });
+  }
+  std::erase_if(pending_, [](const auto& entry) { return entry.second.leaves.empty(); });
+}
+
+void Exposure::finish() {
+  if (live_.steps != 0) return;
+  for (const auto& [index, pending] : pending_) {
+    provenance_.places[index].lost.insert(pending.leaves.begin(), pending.leaves.end());
+  }
+}
+
+}  // namespace gradsan::state

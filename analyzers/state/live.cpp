@@ -1,0 +1,184 @@
+// The forward side: ops, nodes, views and deaths.
+#include "analyzers/state/live.hpp"
+
+#include <algorithm>
+
+namespace gradsan::state {
+
+const OpTraits& Live::learn_traits(Id def) {
+  if (def >= traits_.size()) traits_.resize(def + 1);
+  return traits_[def] = traits_of(tables.defs[def]);
+}
+
+// An op nearly always makes a node with the same names as last time, which saves the hashing.
+const std::string* Live::intern(const std::string& text, const std::string*& last) {
+  if (last == nullptr || *last != text) last = &*texts_.insert(text).first;
+  return last;
+}
+
+NodeState* Live::node_of(const trace::TensorRef& t) const {
+  const Storage* storage = t.computed() ? storages.find(t.storage) : nullptr;
+  return storage == nullptr ? nullptr : nodes.find(storage->node);
+}
+
+bool Live::spent(const trace::TensorRef& t) const {
+  const NodeState* node = node_of(t);
+  return node != nullptr && (node->freed() || (node->ran_in != 0 && node->round != round));
+}
+
+void Live::enter(const trace::Op& op) {
+  ++ops;
+  moment = op.id;
+  maker_ = {op.id, op.site, op.lib, op.def, op.module};
+  made_storages_.clear();
+  const OpTraits& kind = traits(op.def);
+  if (kind.view) return add_views(op);
+  for (const trace::TensorRef& out : op.out) {
+    made_storages_.push_back(out.storage);
+  }
+  if (op.in.size() > 2) {
+    const trace::Arg* training = argument(op, tables.defs[op.def], "training");
+    maker_training_ = training != nullptr && training->integer != 0;
+  }
+}
+
+void Live::add_views(const trace::Op& op) {
+  if (op.in.empty()) return;
+  const trace::TensorRef& source = op.in[0];
+  for (const trace::TensorRef& out : op.out) {
+    if (out.storage == 0 || out.tensor == source.tensor) continue;
+    View& view = add_view(out, source, maker_);
+    if (op.out.size() > 1 || op.no_grad) {
+      view.special_site = op.site;
+      view.special_def = op.no_grad ? 0 : op.def;
+    }
+  }
+}
+
+View& Live::add_view(const trace::TensorRef& t, const trace::TensorRef& source, const Origin& origin) {
+  if (View* old = views.find(t.tensor)) remove_view(*old);
+  Storage& storage = storages[t.storage];
+  const View* parent = views.find(source.tensor);
+  View& view = views[t.tensor];
+  if (parent != nullptr) view = *parent;
+  view.id = t.tensor;
+  view.storage = t.storage;
+  view.layout = t.layout;
+  view.offset = t.offset;
+  view.origin = origin;
+  view.source = source.tensor;
+  const trace::Layout& layout = tables.layouts[t.layout];
+  const std::int64_t whole =
+      storage.bytes >= 0 ? storage.bytes : tables.layouts[source.layout].span * layout.element_size;
+  if (view.narrow_site == 0 && layout.numel * layout.element_size <= whole / 2)
+    view.narrow_site = origin.site;
+  view.previous = nullptr;
+  view.following = std::exchange(storage.views, &view);
+  if (view.following != nullptr) view.following->previous = &view;
+  return view;
+}
+
+void Live::remove_view(View& view) {
+  (view.previous != nullptr ? view.previous->following : storages[view.storage].views) = view.following;
+  if (view.following != nullptr) view.following->previous = view.previous;
+  views.erase(view.id);
+}
+
+void Live::enter(const trace::Cut& cut) {
+  moment = cut.id;
+  if (cut.to.storage == 0) return;
+  View& view = add_view(cut.to, cut.from, {cut.id, cut.site, cut.lib});
+  const bool shares = cut.to.storage == cut.from.storage;
+  if (view.alias_site == 0 || cut.how == trace::Cut::How::data) view.alias_site = cut.site;
+  if (cut.how == trace::Cut::How::data) view.counter = cut.id;
+  view.special_site = 0;
+  if (!shares) view.alias_site = view.counter = view.narrow_site = 0;
+}
+
+void Live::enter(const trace::Escape& escape) {
+  moment = escape.id;
+  const Storage* storage = storages.find(escape.from.storage);
+  Leaf* leaf = storage == nullptr ? nullptr : leaves.find(storage->grad_of);
+  if (leaf == nullptr) return;
+  leaf->grad_read = true;
+  last_gradient_read = escape.id;
+}
+
+void Live::enter(const trace::Function& function) {
+  moment = function.id;
+  functions.push_back(function);
+}
+
+void Live::enter(const trace::FunctionEnd& end) {
+  const auto open = std::ranges::find(functions, end.function, &trace::Function::id);
+  maker_ = {open->id, open->site, 0, 0, open->module};
+  functions.erase(open);
+  made_storages_.clear();
+  for (const trace::TensorRef& out : end.out) {
+    made_storages_.push_back(out.storage);
+  }
+}
+
+void Live::enter(const trace::Node& event) {
+  ++nodes_made;
+  NodeState& node = nodes[event.id];
+  node.id = event.id;
+  node.round = round;
+  node.saved_at = moment;
+  if (event.op != 0 && event.op == maker_.moment) {
+    node.origin = maker_;
+    node.training = maker_training_;
+    for (const Id storage : made_storages_) {
+      if (storage != 0) storages[storage].node = event.id;
+    }
+  }
+  if (node.origin.def >= last_texts_.size()) last_texts_.resize(node.origin.def + 1);
+  auto& last = last_texts_[node.origin.def];
+  node.type = intern(event.type, last[0]);
+  for (const trace::Edge& edge : event.next) node.next.push_back(edge.node);
+  for (const trace::Saved& saved : event.saved) {
+    const std::size_t slot = std::min(node.saved.size() + 1, last.size() - 1);
+    node.saved.push_back({intern(saved.name, last[slot]), saved.t, saved.via});
+    if (saved.t.storage == 0) continue;
+    Storage& storage = storages[saved.t.storage];
+    if (storage.saves++ == 0) storage.writes.clear();
+  }
+  if (event.leaf) {
+    node.leaf = event.leaf->tensor;
+    leaf_for(*event.leaf).has_node = true;
+  }
+}
+
+// What a Function keeps on its context outlives the pass; everything else goes when the node is freed.
+void Live::release_saves(const NodeState& node, bool on_context, bool others) {
+  for (const Save& save : node.saved) {
+    if (!(save.via == trace::Saved::Via::ctx ? on_context : others)) continue;
+    Storage* storage = storages.find(save.t.storage);
+    if (storage != nullptr && storage->saves > 0) --storage->saves;
+  }
+}
+
+void Live::leave(const trace::Dead& dead) {
+  for (const Id id : dead.nodes) {
+    NodeState* node = nodes.find(id);
+    if (node == nullptr) continue;
+    release_saves(*node, true, !node->freed());
+    nodes.erase(id);
+  }
+  for (const Id id : dead.tensors) {
+    if (View* view = views.find(id)) remove_view(*view);
+    forget_leaf(id);
+  }
+  for (const Id id : dead.storages) {
+    Storage* storage = storages.find(id);
+    if (storage == nullptr) continue;
+    while (storage->views != nullptr) {
+      forget_leaf(storage->views->id);
+      remove_view(*storage->views);
+    }
+    if (storage->leaf != 0) forget_leaf(storage->leaf);
+    storages.erase(id);
+  }
+}
+
+}  // namespace gradsan::state

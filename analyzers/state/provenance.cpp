@@ -1,0 +1,244 @@
+#include "analyzers/state/provenance.hpp"
+
+#include <algorithm>
+#include <bit>
+
+namespace gradsan::state {
+
+using Set = MarkSets::Set;
+using Age = Mark::Age;
+using Kind = Place::Kind;
+
+namespace {
+
+enum Transform : std::uint8_t { to_earlier, to_declared, to_state, across_cut };
+
+Kind kind_of(trace::Cut::How how) {
+  constexpr std::array kinds{Kind::data, Kind::detach, Kind::rewrap, Kind::copy};
+  return kinds.at(static_cast<std::size_t>(how));
+}
+
+}  // namespace
+
+Place& Provenance::place_at(Kind kind, const Origin& origin) {
+  const auto [entry, is_new] = index_.try_emplace(origin.site << 4U | static_cast<Id>(kind),
+                                                  static_cast<std::uint32_t>(places.size()));
+  if (is_new) places.push_back({.index = entry->second, .kind = kind, .origin = origin});
+  Place& place = places[entry->second];
+  ++place.count;
+  return place;
+}
+
+bool Provenance::contains(Set set, std::uint32_t place) const {
+  return std::ranges::any_of(sets[set], [&](Mark mark) { return mark.place == place; });
+}
+
+// A value inside the graph keeps its marks until that graph's pass. Any other is a constant from the past.
+Set Provenance::aged(const Taint& taint, bool in_graph) {
+  if (in_graph || taint.epoch == live_.epoch) return taint.marks;
+  return sets.transform(taint.marks, to_earlier, [&](Mark mark) -> std::optional<Mark> {
+    const Place& place = places[mark.place];
+    if (!place.is_cut() || place.declares_constant() || mark.age == Age::declared) return std::nullopt;
+    return Mark{mark.place, Age::earlier};
+  });
+}
+
+Set Provenance::declared(Set set) {
+  return sets.transform(set, to_declared, [&](Mark mark) -> std::optional<Mark> {
+    const Place& place = places[mark.place];
+    if (place.kind == Kind::write || mark.age == Age::earlier) return std::nullopt;
+    return place.is_cut() && !place.declares_constant() ? Mark{mark.place, Age::declared} : mark;
+  });
+}
+
+// Copying one parameter into another, as an average or a target network does, cuts nothing off.
+Set Provenance::as_state(Set set) {
+  return sets.transform(declared(set), to_state, [&](Mark mark) {
+    return places[mark.place].from_computed ? std::optional(mark) : std::nullopt;
+  });
+}
+
+Set Provenance::marks_of(const trace::TensorRef& t) {
+  if (!any_marks_) return 0;
+  if (t.on_leaf()) {
+    const Leaf* leaf = live_.leaves.find(t.root());
+    if (leaf != nullptr && leaf->optimizer != 0) {
+      const Storage* storage = live_.storages.find(t.storage);
+      return storage == nullptr ? 0 : as_state(aged(storage->taint, false));
+    }
+  }
+  const View* view = live_.views.find(t.tensor);
+  if (view != nullptr && view->alias_site != 0) return aged(view->taint, t.computed());
+  const Storage* storage = live_.storages.find(t.storage);
+  return storage == nullptr ? 0 : aged(storage->taint, t.computed());
+}
+
+void Provenance::add_marks(const trace::TensorRef& t, Set marks, bool replace) {
+  if (t.storage == 0 || (marks == 0 && !replace)) return;
+  any_marks_ |= marks != 0;
+  View* view = live_.views.find(t.tensor);
+  Taint& taint = view != nullptr && view->alias_site != 0 ? view->taint : live_.storages[t.storage].taint;
+  taint = {replace ? marks : sets.unite(aged(taint, t.computed()), marks), live_.epoch};
+}
+
+void Provenance::add_leaf(Place& place, Id id) {
+  if (!place.leaves.insert(id).second) return;
+  if (Leaf* leaf = live_.leaves.find(id)) leaf->behind_cut = true;
+  if (place.leaves.size() < 2 * place.leaves_kept + 1024) return;
+  std::erase_if(place.leaves, [&](Id other) { return live_.leaves.find(other) == nullptr; });
+  place.leaves_kept = place.leaves.size();
+}
+
+// A site sees the same leaves again and again. So past an allowance that grows with the trace, only its
+// executions 1, 2, 4, 8, … walk the graph, which keeps a cut in every step of a deep graph linear.
+void Provenance::collect_leaves(Place& place, const trace::TensorRef& t) {
+  if (t.on_leaf()) return add_leaf(place, t.root());
+  const NodeState* source = live_.node_of(t);
+  if (source == nullptr) return;
+  place.from_computed = true;
+  constexpr std::uint64_t allowance = 1 << 16;
+  if (walked_ > allowance + live_.nodes_made / 4 && !std::has_single_bit(place.count)) return;
+  live_.walk({source->id}, [&](const NodeState& node) {
+    ++walked_;
+    if (node.leaf != 0) add_leaf(place, node.leaf);
+    return true;
+  });
+}
+
+Set Provenance::mark_cut(Place& place, const trace::TensorRef& from) {
+  if (live_.spent(from)) {
+    place.from_spent = true;
+    return 0;
+  }
+  collect_leaves(place, from);
+  return sets.single({place.index});
+}
+
+void Provenance::on(const trace::Cut& cut) {
+  Place& place = place_at(kind_of(cut.how), {cut.id, cut.site, cut.lib});
+  // A Function supplies its own derivative, and a checkpoint detaches its inputs to run again.
+  if (!live_.functions.empty() || (!live_.passes.empty() && (cut.lib != 0 || place.declares_constant()))) {
+    place.in_function = true;
+    return add_marks(cut.to, 0, true);
+  }
+  Set marks = marks_of(cut.from);
+  if (cut.from.requires_grad()) {
+    marks = sets.transform(live_.spent(cut.from) ? 0 : marks, across_cut, [&](Mark mark) {
+      return mark.age == Age::earlier || places[mark.place].kind == Kind::write ? std::nullopt
+                                                                                : std::optional(mark);
+    });
+    marks = sets.unite(marks, mark_cut(place, cut.from));
+    if (cut.from.computed()) live_.storages[cut.from.storage].cut_place = place.index;
+  }
+  place.under_no_grad |= cut.no_grad;
+  add_marks(cut.to, place.declares_constant() || cut.no_grad ? declared(marks) : marks, true);
+}
+
+Set Provenance::result_marks(const trace::Op& op, const OpTraits& kind) {
+  const Origin origin{op.id, op.site, op.lib, op.def, op.module};
+  Set marks = 0;
+  bool tracked = false;
+  for (std::size_t i = 0; i < op.in.size(); ++i) {
+    const trace::TensorRef& operand = op.in[i];
+    if (kind.fills && std::ranges::find(op.written, i) != op.written.end()) continue;
+    tracked |= operand.requires_grad();
+    if (!any_marks_) continue;
+    marks = sets.unite(marks, marks_of(operand));
+    if (operand.computed() && !op.no_grad) marks = sets.unite(marks, hidden_writes_under(operand, origin));
+  }
+  if ((marks == 0 && !tracked) || kind.shape_only) return 0;
+  const bool floating = op.out.empty() || live_.tables.layouts[op.out[0].layout].floating;
+  if (kind.rounds) marks = sets.unite(marks, sets.single({rounding_}));
+  if (!op.no_grad && floating && !kind.random) return marks;
+
+  marks = declared(marks);
+  if (!tracked || !op.written.empty() || !live_.passes.empty()) return marks;
+  const bool in_region = op.no_grad && live_.no_grad_site != 0;
+  Place& place = place_at(op.no_grad ? Kind::no_grad : Kind::discrete,
+                          in_region ? Origin{op.id, live_.no_grad_site} : origin);
+  if (place.reader.site == 0) place.reader = origin;
+  for (const trace::TensorRef& operand : op.in) {
+    if (operand.requires_grad()) marks = sets.unite(marks, mark_cut(place, operand));
+  }
+  return marks;
+}
+
+void Provenance::on(const trace::Op& op) {
+  const OpTraits& kind = live_.traits(op.def);
+  if (kind.metadata || !live_.functions.empty()) return;
+  // A view has the marks of its source. Under `no_grad` it still requires grad, so its reader makes the cut.
+  if (kind.view && (op.out.empty() || op.in.empty() || op.out[0].storage == op.in[0].storage)) return;
+  if (!live_.stepping.empty() && op.no_grad) return;
+  const Set marks = result_marks(op, kind);
+  for (const std::size_t operand : op.written) {
+    if (!op.version_kept) store(op, op.in[operand], marks);
+  }
+  if (marks == 0) return;
+  for (const trace::TensorRef& out : op.out) {
+    const auto is_out = [&](std::size_t operand) { return op.in[operand].storage == out.storage; };
+    if (std::ranges::none_of(op.written, is_out)) add_marks(out, marks, false);
+  }
+}
+
+void Provenance::store(const trace::Op& op, const trace::TensorRef& target, Set marks) {
+  const View* view = live_.views.find(target.tensor);
+  const bool alias = view != nullptr && view->alias_site != 0;
+  if (!alias && !op.no_grad) {
+    const Storage* storage = live_.storages.find(target.storage);
+    const Region region = live_.region(target);
+    const bool whole =
+        storage != nullptr && region.layout->dense && region.end() - region.begin() == storage->bytes;
+    return add_marks(target, marks, whole && live_.traits(op.def).fills);
+  }
+  if (alias) add_marks(target, marks, false);
+  Set state = as_state(marks);
+  for (const trace::TensorRef& operand : op.in) {
+    if (!operand.computed() || operand.storage == target.storage || !live_.passes.empty()) continue;
+    state = sets.unite(state, mark_cut(place_at(Kind::stored, {op.id, op.site, op.lib, op.def}), operand));
+  }
+  if (state == 0 || target.storage == 0) return;
+  any_marks_ = true;
+  Storage& storage = live_.storages[target.storage];
+  storage.taint = {sets.unite(aged(storage.taint, storage.node != 0), state), live_.epoch};
+}
+
+void Provenance::on(const trace::Function& function) {
+  Set marks = 0;
+  for (const trace::TensorRef& operand : function.in) {
+    marks = sets.unite(marks, marks_of(operand));
+    if (operand.computed())
+      marks = sets.unite(marks, hidden_writes_under(operand, {function.id, function.site}));
+  }
+  function_marks_.push_back(marks);
+}
+
+void Provenance::on(const trace::FunctionEnd& end) {
+  const Set marks = function_marks_.back();
+  function_marks_.pop_back();
+  for (const trace::TensorRef& out : end.out) {
+    add_marks(out, marks, false);
+    // The Function's own backward accounts for what it wrote into its results.
+    if (Storage* storage = live_.storages.find(out.storage)) storage->hidden_writes.clear();
+  }
+}
+
+void Provenance::on(const trace::Backward& backward) {
+  if (live_.in_outermost_pass()) root_marks = 0;
+  for (const trace::TensorRef& root : backward.roots) {
+    root_marks = sets.unite(root_marks, marks_of(root));
+    root_marks = sets.unite(root_marks, hidden_writes_under(root, {0, backward.site}));
+    const Storage* storage = live_.storages.find(root.storage);
+    if (storage != nullptr && storage->cut_place != 0 && live_.region(root).layout->numel > 1) {
+      places[storage->cut_place].handed_back = true;
+    }
+  }
+  const Pass& pass = live_.passes.front();
+  for (const Mark mark : sets[root_marks]) {
+    Place& place = places[mark.place];
+    place.reached_declared |= mark.age == Age::declared;
+    place.reached_later |= mark.age == Age::earlier;
+    if (mark.age == Age::current) place.reach(pass);
+  }
+}
+
+}  // namespace gradsan::state
