@@ -1,5 +1,6 @@
 """What `pytest --gradsan` adds: each test is recorded, and fails with its findings."""
 
+import contextlib
 import hashlib
 import re
 import shutil
@@ -27,6 +28,8 @@ class GradientChecks:
             import torch  # noqa: F401
         except (GradsanError, ImportError) as error:
             raise pytest.UsageError(f"--gradsan: {error}") from None
+        self._config = config
+        self._intercepting = False
         self._strict: bool = config.getoption("gradsan_strict")
         kept = config.getoption("gradsan_traces")
         self._kept = config.invocation_params.dir / kept if kept else None
@@ -37,6 +40,7 @@ class GradientChecks:
         try:
             settings = _settings(item)
             if not settings["skip"]:
+                self._intercept()
                 trace = Trace(None, analysis_options(settings["ignore"], seed=0))
                 recording = start(
                     trace, steps=settings["steps"], probe=settings["probe"], seed=0, name=item.nodeid
@@ -60,6 +64,16 @@ class GradientChecks:
         finally:
             trace.discard()
 
+    def _intercept(self) -> None:
+        """Once for the session, and only after collection has imported the tests."""
+        if not self._intercepting:
+            from gradsan._bound_early import intercepted
+
+            self._intercepting = True
+            stack = contextlib.ExitStack()
+            stack.enter_context(intercepted())
+            self._config.add_cleanup(stack.close)
+
     def _judge(self, item: pytest.Item, trace: Trace, strict: bool, raised: bool) -> str | None:
         """The report's text, if it is reason to fail the test."""
         if not trace.has("backward") and not (raised and trace.has("op")):
@@ -69,10 +83,11 @@ class GradientChecks:
             report._analyse()
         except GradsanError as error:
             return f"gradsan could not check this test: {error}"
-        if report.coverage.backward_passes or report.findings:
-            gaps = [] if raised else _gaps(report, item.config.rootpath)
-            item.stash[_OUTCOME] = {"findings": len(report.findings), "gaps": gaps}
-        if not report.findings and (report.passed or not strict):
+        if not report.coverage.backward_passes and not report.findings:
+            return None
+        gaps = [] if raised else _gaps(report, item.config.rootpath)
+        item.stash[_OUTCOME] = {"findings": len(report.findings), "gaps": gaps}
+        if not report.findings and not (strict and gaps):
             return None
         return str(report) + self._keep(item, trace)
 
@@ -133,9 +148,12 @@ def _gaps(report: Report, root: Path) -> list[str]:
     coverage = report.coverage
     gaps = []
     for place in coverage.unchecked:
+        if place.op == "nested":  # the test's own `check` or `watch`
+            continue
         file = Path(place.file)
         where = f"{file.relative_to(root) if file.is_relative_to(root) else file}:{place.line}: "
         gaps.append(f"{where if place.file else ''}`{place.op}`: {place.reason}")
     if not coverage.whole_run:
         gaps.append('later backward passes; @pytest.mark.gradsan(steps="all") records them')
-    return gaps or ([] if report.passed or report.findings else [report.summary])
+    verified = coverage.complete and (coverage.checked_passes or report.findings)
+    return gaps or ([] if verified else [report.summary])

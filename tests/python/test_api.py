@@ -1,5 +1,6 @@
 """`gradsan.watch`, `check` and `assert_gradients`."""
 
+import functools
 import gc
 import json
 import pickle
@@ -142,7 +143,33 @@ def test_a_check_inside_a_watch_has_its_own_report():
         inner = gradsan.check(cube, (leaf(3), 2))
         hidden.square().sum().backward()
     assert rules(inner) == ["gradient-mismatch"]
-    assert outer.passed and outer.coverage.backward_passes == 1, outer
+    assert not outer.findings and outer.coverage.backward_passes == outer.coverage.checked_passes == 1
+    assert [place.op for place in outer.coverage.unchecked] == ["nested"]
+
+
+class Holder:
+    on_the_class = Cube.apply
+
+    def __init__(self):
+        self.on_the_instance = Cube.apply
+
+
+def test_an_apply_that_was_bound_early_is_seen_and_put_back():
+    holder, table, local, partial = Holder(), [Cube.apply], Cube.apply, functools.partial(Cube.apply)
+    before = [holder.on_the_class, holder.on_the_instance, table[0], local, partial.func, cube]
+    ids, before = list(map(id, before)), tuple(before)
+
+    def all_of_them(x):
+        return [
+            f(x, 3) for f in (holder.on_the_class, holder.on_the_instance, table[0], local, partial, cube)
+        ]
+
+    report = gradsan.check(all_of_them, leaf(3))
+    assert report.passed and report.coverage.replayed == report.coverage.nodes, report
+    assert (
+        list(map(id, [holder.on_the_class, holder.on_the_instance, table[0], local, partial.func, cube]))
+        == ids
+    )
 
 
 def test_reports_graphs_and_traces_are_saved(tmp_path, cli):

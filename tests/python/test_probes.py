@@ -41,7 +41,7 @@ def through_item(hidden, model):
 
 
 def through_a_string(hidden, model):
-    return float(f"{hidden.abs().mean():.8f}")  # here
+    return float(str(hidden.abs().mean().item()))  # here
 
 
 def through_a_list(hidden, model):

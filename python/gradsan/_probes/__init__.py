@@ -25,7 +25,7 @@ class Probes:
         """Returns what the program gets in place of `value`: the same object, except in a probe."""
         return self._escapes.escape(id, site, tensor, value)
 
-    def backward(self, roots: Sequence[Any], seeds: Sequence[Any], create: bool, checked: bool) -> None:
+    def backward(self, roots: Sequence[Any], create: bool, checked: bool) -> None:
         """An outermost pass is about to start. This ends a probe that was waiting for it."""
         self._escapes.backward(roots, create, checked)
 

@@ -129,7 +129,7 @@ class Passes:
         if parent is None:
             self.recorded += 1
             if rec.probes is not None:
-                rec.probes.backward(roots, request.seeds, request.create, checked)
+                rec.probes.backward(roots, request.create, checked)
             rec.lifetimes.report_deaths()
         self._count += 1
         run = Pass(self._count, rec.sites.here(), parent, checked, request.retain)
