@@ -33,6 +33,8 @@ class Backward {
   IntList sizes(size_t arg, size_t item = 0) const;
   DType dtype(size_t arg, size_t item = 0) const;
   size_t count(size_t arg) const;
+  /// The sizes, strides and offset that a tensor argument had, if `saves` names `layout`.
+  Geometry layout(size_t arg) const;
   size_t result_count() const { return incoming_.size(); }
 
   /// The gradient of a result; zeros if it has none.
@@ -91,7 +93,12 @@ std::vector<Tensor> batch_elementwise(BatchedCall& call);
 /// others alike, and whose tensors all have the rank of the first.
 std::vector<Tensor> batch_along_dims(BatchedCall& call);
 
-enum class Aliasing : std::uint8_t { none, view, one_of_many_views };
+enum class Aliasing : std::uint8_t {
+  none,
+  view,
+  one_of_many_views,
+  temporary,  ///< The result takes over the storage of an input that nobody else holds, and is no view.
+};
 
 }  // namespace gradsan::detail
 

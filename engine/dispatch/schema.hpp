@@ -27,6 +27,7 @@ struct Schema {
   std::vector<Param> params;
   bool open_ended = false;  ///< Ends in `...`: further arguments (device, layout) are ignored.
   std::vector<SaveRule> saves;
+  bool saves_layout = false;
   size_t index = 0;  ///< The op's position in `all_ops()`.
 };
 

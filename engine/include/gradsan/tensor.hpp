@@ -70,7 +70,7 @@ class Tensor {
   /// The first element; the others follow `strides()`. `T` must be the tensor's element type.
   template <class T>
   T* data_ptr(CallSite where = {}) const {
-    return static_cast<T*>(checked_pointer(dtype_of<std::remove_const_t<T>>(), where));
+    return static_cast<T*>(checked_pointer(dtype_of<std::remove_const_t<T>>(), !std::is_const_v<T>, where));
   }
 
   // Autograd.
@@ -175,7 +175,7 @@ class Tensor {
   void drop() noexcept;
   double real_item(CallSite where) const;
   std::int64_t integer_item(CallSite where) const;
-  void* checked_pointer(DType dtype, CallSite where) const;
+  void* checked_pointer(DType dtype, bool writable, CallSite where) const;
 
   TensorImpl* impl_ = nullptr;
 };
