@@ -45,7 +45,8 @@ class Historian final : public trace::Listener {
     if (!functions_.empty() && op.module != functions_.back().call.module)
       functions_.back().calls_modules = true;
     if (op.no_grad && !op.written.empty() && functions_.empty()) entry.vertex.detail = "under no_grad";
-    read_operands(entry, op);
+    // `zeros_like`, `new_ones` and their kin take only a shape from their operand.
+    if (!def.name.ends_with("_like") && !def.name.starts_with("new_")) read_operands(entry, op);
     const Index index = add(std::move(entry), op.id, op.out);
     for (const std::size_t position : op.written) note_write(index, op.in[position], !op.no_grad);
   }
@@ -284,9 +285,22 @@ class Historian final : public trace::Listener {
   Index producer(const TensorRef& tensor) {
     const auto found = producers_.find(tensor.tensor);
     if (tensor.on_leaf() && (tensor.base == 0 || found == producers_.end())) return leaf(tensor);
+    if (is_buffer(tensor)) {
+      const auto [buffer, added] = buffers_.try_emplace(tensor.tensor, history_.entries.size());
+      return added ? add_input(tensor) : buffer->second;
+    }
     if (found != producers_.end()) return found->second;
     // A tensor made out of sight, such as a saved one that backward unpacks, is known by its storage.
     if (const Index first = storages_[tensor.storage].first; first != none) return first;
+    return add_input(tensor);
+  }
+
+  // Buffers and frozen parameters are state: how they came by their values is no part of a pass.
+  bool is_buffer(const TensorRef& tensor) const {
+    return !tensor.requires_grad() && !tables_.name(tensor.tensor).empty();
+  }
+
+  Index add_input(const TensorRef& tensor) {
     Entry entry = entry_of(Kind::input, "", 0);
     entry.vertex.tensor = tensor.tensor;
     return add(std::move(entry), 0, {&tensor, 1});
@@ -297,7 +311,7 @@ class Historian final : public trace::Listener {
     entry.operands.push_back(
         {from, kind.value_or(gradient ? EdgeKind::gradient : EdgeKind::constant), gradient});
     const Index write = storages_[tensor.storage].last_write;
-    if (write != none && write > from && !tensor.on_leaf())
+    if (write != none && write > from && !tensor.on_leaf() && !is_buffer(tensor))
       entry.operands.push_back({write, EdgeKind::alias});
   }
 
@@ -320,6 +334,7 @@ class Historian final : public trace::Listener {
   History history_;
   std::unordered_map<Id, Index> producers_;  // by tensor
   std::unordered_map<Id, Index> leaves_;
+  std::unordered_map<Id, Index> buffers_;
   std::unordered_map<Id, StorageState> storages_;
   std::unordered_map<Id, std::size_t> first_saved_;  // by node: where its tensors start among the op's
   std::unordered_map<Id, std::string> optimizers_;

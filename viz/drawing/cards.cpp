@@ -69,7 +69,10 @@ class CardWriter {
     if (vertex.layouts.empty()) return "";
     const std::string first =
         short_dtype(tables_.layouts[vertex.layouts[0]].dtype) + sizes(vertex.layouts[0]);
-    return vertex.layouts.size() == 1 ? first : fmt::format("{} +{}", first, vertex.layouts.size() - 1);
+    // The further results of most ops are statistics and indices; those of `split` or `unbind` are parts.
+    return vertex.layouts.size() > 1 && vertex.kind == Kind::view
+               ? fmt::format("{} parts, {}", vertex.layouts.size(), first)
+               : first;
   }
 
   static std::string place(const Location& where) {

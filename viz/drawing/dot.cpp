@@ -213,7 +213,7 @@ class DotWriter {
     if (lit) attributes += link.kind == EdgeKind::write ? " penwidth=1.6 weight=4" : " penwidth=2.6 weight=4";
     if (link.loops) {
       attributes += R"( constraint=false fontcolor="#7c3aed" xlabel=" next ")";
-    } else if (!stroke.label.empty() && (lit || link.kind == EdgeKind::cut)) {
+    } else if (!stroke.label.empty()) {
       attributes += fmt::format(R"( fontcolor="{}" label="  {}")", color, stroke.label);
     }
     body_ += fmt::format("n{} -> n{} [{}];\n", link.from, link.to, attributes);

@@ -102,7 +102,7 @@ class Folder {
   // A module that is all one line to the user, such as `Linear`, says more as a box than as its ops.
   bool says_more_closed(Index group) const {
     const Item& item = items_[group];
-    if (item.type != Type::module || !scopes_[item.vertex.scope].module) return false;
+    if (item.type != Type::module) return false;
     const std::vector<Index> inside = scene_.below(group);
     const graph::Id site = items_[scene_.sequence[item.first]].vertex.site;
     return std::all_of(inside.begin() + 1, inside.end(), [&](Index index) {

@@ -47,7 +47,7 @@ Scene make_scene(const std::filesystem::path& trace, const Report& report, const
   const trace::Tables& tables = *pass.tables;
   Sketch sketch = sketch_of(pass);
   if (!options.full) simplify(sketch, tables);
-  Scene scene = nest(sketch, tables);
+  Scene scene = nest(sketch, tables, options.focus);
   scene.title = title_of(pass);
   scene.pass = pass.pass;
   if (!options.focus.empty()) focus_on(scene, sketch.scopes, options.focus);

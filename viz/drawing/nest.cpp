@@ -23,7 +23,12 @@ std::string stem_of(std::string_view name) {
   return stem;
 }
 
-void add_calls(Scene& scene, const Sketch& sketch) {
+// These are never called, and a frame around their members would add nothing to the members' names.
+bool is_container(const graph::Scope& scope) {
+  return scope.type == "ModuleList" || scope.type == "ModuleDict";
+}
+
+void add_calls(Scene& scene, const Sketch& sketch, std::string_view focus) {
   std::vector<bool> has_operands(scene.items.size());
   for (const Link& link : scene.links) has_operands[link.to] = true;
   std::vector<Index> calls{Scene::root};
@@ -32,8 +37,9 @@ void add_calls(Scene& scene, const Sketch& sketch) {
     const Kind kind = scene.items[index].vertex.kind;
     if ((kind == Kind::input || kind == Kind::parameter) && !has_operands[index]) continue;
     path.clear();
-    for (Index scope = scene.items[index].vertex.scope; scope != 0; scope = sketch.scopes[scope].parent)
-      path.push_back(scope);
+    for (Index scope = scene.items[index].vertex.scope; scope != 0; scope = sketch.scopes[scope].parent) {
+      if (!is_container(sketch.scopes[scope]) || sketch.scopes[scope].name == focus) path.push_back(scope);
+    }
     std::size_t depth = 1;
     for (const Index scope : std::views::reverse(path)) {
       if (depth == calls.size() || scene.items[calls[depth]].vertex.scope != scope) {
@@ -74,7 +80,7 @@ void sum_up_calls(Scene& scene, const Sketch& sketch) {
     Item& call = scene.items[index];
     if (!call.is_group()) continue;
     const graph::Scope& scope = sketch.scopes[call.vertex.scope];
-    call.signature = mix(mix(0, scope.type), stem_of(scope.name));
+    call.signature = mix(mix(0, scope.type), scope.module ? stem_of(scope.name) : scope.name);
     for (const Index child : call.children) {
       call.signature = mix(call.signature, scene.items[child].signature);
       call.length += scene.items[child].length;
@@ -104,7 +110,7 @@ std::string similar_names(const std::set<std::string>& names, std::string_view n
 
 }  // namespace
 
-Scene nest(Sketch& sketch, const trace::Tables& tables) {
+Scene nest(Sketch& sketch, const trace::Tables& tables, std::string_view focus) {
   Scene scene;
   scene.items.reserve(sketch.vertices.size() * 2 + 1);
   scene.add(Item::Type::span, none);
@@ -118,7 +124,7 @@ Scene nest(Sketch& sketch, const trace::Tables& tables) {
     ++link.from;
     ++link.to;
   }
-  add_calls(scene, sketch);
+  add_calls(scene, sketch, focus);
   sign_vertices(scene, tables);
   sum_up_calls(scene, sketch);
   return scene;

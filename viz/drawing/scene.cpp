@@ -11,10 +11,11 @@ namespace {
 struct Place {
   Index box = none;
   Index vertex = none;
+  bool other_layer = false;  // it lies in a layer that is not shown
 };
 
 Place place_of(const Scene& scene, Index vertex) {
-  for (;;) {
+  for (bool other_layer = false;;) {
     Index box = vertex;
     Index hidden = none;  // the outermost instance around it that is not shown
     for (Index inner = vertex; inner != Scene::root; inner = scene.items[inner].parent) {
@@ -26,9 +27,10 @@ Place place_of(const Scene& scene, Index vertex) {
         hidden = inner;
       }
     }
-    if (hidden == none) return {box, vertex};
+    if (hidden == none) return {box, vertex, other_layer};
     if (scene.items[vertex].length == 0) return {};
     const Item& repeat = scene.items[scene.items[hidden].parent];
+    other_layer = other_layer || repeat.layers;
     const Index offset = scene.items[vertex].first - scene.items[hidden].first;
     vertex = scene.sequence[scene.items[repeat.children[repeat.shown]].first + offset];
   }
@@ -93,7 +95,8 @@ std::vector<Link> drawn_links(const Scene& scene) {
     const Item& source = scene.items[from.vertex];
     const bool loops = source.length != 0 && scene.items[to.vertex].length != 0 &&
                        source.first >= scene.items[to.vertex].first;
-    if (from.box == to.box && !loops) continue;
+    // That one layer feeds the next goes without saying.
+    if (loops ? to.other_layer : from.box == to.box) continue;
     const Link drawn{from.box, to.box, kind_into(scene.items[to.box], link, source), link.findings, loops};
     // One loop from a box is enough to say that the next instance follows.
     const auto [found, added] = positions.try_emplace({from.box, loops ? none : to.box}, links.size());

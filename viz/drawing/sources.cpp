@@ -15,13 +15,24 @@ constexpr std::size_t most_beside = 8;   // sources of a group that get a box ea
 
 class Placer {
  public:
-  explicit Placer(Scene& scene) : scene_(scene), items_(scene.items) {
+  explicit Placer(Scene& scene)
+      : scene_(scene),
+        items_(scene.items),
+        has_computed_operand_(items_.size()),
+        has_modules_(items_.size()) {
     for (Index index = 1; index < items_.size(); ++index) {
       if (items_[index].parent == none) uses_[index];
+      if (items_[index].type != Item::Type::module) continue;
+      for (Index outer = items_[index].parent; outer != none; outer = items_[outer].parent)
+        has_modules_[outer] = true;
     }
     for (std::size_t position = 0; position < scene.links.size(); ++position) {
-      if (items_[scene.links[position].from].parent == none)
-        uses_[scene.links[position].from].push_back(position);
+      const Link& link = scene.links[position];
+      if (items_[link.from].parent == none) {
+        uses_[link.from].push_back(position);
+      } else {
+        has_computed_operand_[link.to] = true;
+      }
     }
   }
 
@@ -46,8 +57,10 @@ class Placer {
     std::size_t outside = 0;
     for (const auto& [index, uses] : uses_) {
       const Item& item = items_[index];
-      if (uses.empty() || (item.vertex.data && ++outside <= most_outside)) {
+      if (uses.empty() || (item.vertex.data && enters_model(uses) && ++outside <= most_outside)) {
         attach(index, Scene::root);
+      } else if (item.vertex.data) {
+        attach(index, outside_small_module(group_around(uses)));
       } else if (item.vertex.kind == Kind::parameter && !item.pinned && !item.vertex.name.empty()) {
         place_in_each_call(index, uses);
       } else {
@@ -73,6 +86,20 @@ class Placer {
     items_[index].parent = group;
     items_[group].children.push_back(index);
     for (; group != none && items_[index].pinned; group = items_[group].parent) items_[group].pinned = true;
+  }
+
+  // Whether the model starts with this input, as opposed to a mask or a target that joins it on the way.
+  bool enters_model(const std::vector<std::size_t>& uses) const {
+    return !has_computed_operand_[scene_.links[uses[0]].to];
+  }
+
+  // A module without others inside is seldom opened, and would hide its input.
+  Index outside_small_module(Index group) const {
+    for (Index outer = group; outer != Scene::root; outer = items_[outer].parent) {
+      if (items_[outer].type != Item::Type::module) continue;
+      return has_modules_[outer] ? group : items_[outer].parent;
+    }
+    return group;
   }
 
   // The innermost group that holds all the users.
@@ -114,6 +141,8 @@ class Placer {
 
   Scene& scene_;
   std::vector<Item>& items_;
+  std::vector<bool> has_computed_operand_;
+  std::vector<bool> has_modules_;
   std::map<Index, std::vector<std::size_t>> uses_;  // by source: positions of its links
 };
 

@@ -23,7 +23,7 @@ struct Sketch {
 void simplify(Sketch& sketch, const trace::Tables& tables);
 
 // Nests the vertices that compute into calls of modules. Vertex `i` of the sketch becomes item `i + 1`.
-Scene nest(Sketch& sketch, const trace::Tables& tables);
+Scene nest(Sketch& sketch, const trace::Tables& tables, std::string_view focus);
 
 // Pins the module or the parameter called `name`. Throws GraphError if the pass has neither.
 void focus_on(Scene& scene, std::span<const graph::Scope> scopes, std::string_view name);

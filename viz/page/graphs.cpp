@@ -53,9 +53,10 @@ std::string scene_json(const Scene& scene) {
   for (const Item& item : scene.items) {
     const auto [card, added] = card_numbers.try_emplace(card_json(item.card), cards.size());
     if (added) cards.push_back(card->first);
-    items.push_back(fmt::format(
-        R"(["{}",{},{},{},{:d},{},{:d},{}])", types.at(static_cast<std::size_t>(item.type)), card->second,
-        item.first, item.length, item.open, item.shown, item.vertex.reached, numbers(item.children)));
+    items.push_back(fmt::format(R"(["{}",{},{},{},{:d},{},{:d},{:d},{}])",
+                                types.at(static_cast<std::size_t>(item.type)), card->second, item.first,
+                                item.length, item.open, item.shown, item.layers, item.vertex.reached,
+                                numbers(item.children)));
   }
   std::vector<std::string> links;
   links.reserve(scene.links.size());

@@ -6,8 +6,8 @@ const IMPORTANCE = ["related", "constant", "alias", "gradient", "saved", "write"
 class Scene {
   constructor(data) {
     this.data = data;
-    this.items = data.items.map(([type, card, first, length, open, shown, reached, children], id) => ({
-      id, type, first, length, reached, children,
+    this.items = data.items.map(([type, card, first, length, open, shown, layers, reached, children], id) => ({
+      id, type, first, length, layers, reached, children,
       card: data.cards[card],
       parent: null,
       start: { open: open === 1, shown },
@@ -79,7 +79,7 @@ class Scene {
 
   // The box that a vertex is drawn in, and the vertex that stands for it in the instances that are shown.
   placeOf(vertex) {
-    for (;;) {
+    for (let otherLayer = false; ; ) {
       let box = vertex;
       let hidden = null;
       for (let inner = vertex; inner.parent; inner = inner.parent) {
@@ -87,7 +87,8 @@ class Scene {
         if (!outer.open) [box, hidden] = [outer, null];
         else if (outer.type === "repeat" && !outer.unrolled && outer.children[outer.shown] !== inner) hidden = inner;
       }
-      if (!hidden) return { box, vertex };
+      if (!hidden) return { box, vertex, otherLayer };
+      otherLayer ||= hidden.parent.layers;
       if (vertex.length === 0) return null;
       vertex = this.sequence[hidden.parent.children[hidden.parent.shown].first + vertex.first - hidden.first];
     }
@@ -100,7 +101,7 @@ class Scene {
       const to = this.placeOf(this.items[toId]);
       if (!from || !to) continue;
       const loops = from.vertex.length > 0 && to.vertex.length > 0 && from.vertex.first >= to.vertex.first;
-      if (from.box === to.box && !loops) continue;
+      if (loops ? to.otherLayer : from.box === to.box) continue;
       const inside = to.box.type !== "vertex" && (ownKind === "alias" || ownKind === "write");
       const kind = inside ? (from.vertex.reached ? "gradient" : "constant") : ownKind;
       const key = `${from.box.id} ${loops ? "next" : to.box.id}`;
