@@ -141,6 +141,7 @@ function forwardPath(points) {
   let path = `M${points[0]}`;
   points.slice(1).forEach(([x, y], i) => {
     const [fromX, fromY] = points[i];
+    if (x === fromX && y === fromY) return;
     // The curve ends a little early, so that the arrow head points straight down.
     const end = i >= points.length - 3 ? Math.max(fromY, y - 8) : y;
     const middle = (fromY + end) / 2;

@@ -1,7 +1,10 @@
 // Lays a folded scene out in layers, from the inputs down. Each open module or repeat is a frame that is laid
 // out by itself and is then one box in the frame around it.
 
-const GAP = { x: 22, lane: 12, y: 30, frame: 14, title: 30, loop: 26 };
+const GAP = { x: 22, lane: 12, y: 32, frame: 14, title: 30, loop: 26, snap: 24 };
+
+// The least distance between the middles of two neighbours in a row.
+const distance = (a, b) => (a.width + b.width) / 2 + (a.lane && b.lane ? GAP.lane : GAP.x);
 
 // The boxes of one frame and the points that its edges pass, in rows.
 class Layers {
@@ -40,7 +43,7 @@ class Layers {
   point(link, rank) {
     const key = `${link.from.id} ${rank}`;
     if (!this.points.has(key)) {
-      const point = { width: 0, height: 0, rank, up: [], down: [], lane: true, serial: this.count++ };
+      const point = { width: 0, height: 0, rank, up: [], down: [], lane: true, source: link.from, serial: this.count++ };
       this.points.set(key, point);
       this.rows[rank].push(point);
     }
@@ -88,7 +91,7 @@ class Layers {
     const pools = [];
     let offset = 0;
     row.forEach((node, i) => {
-      if (i > 0) offset += (row[i - 1].width + node.width) / 2 + (row[i - 1].lane && node.lane ? GAP.lane : GAP.x);
+      if (i > 0) offset += distance(row[i - 1], node);
       node.offset = offset;
       let pool = { sum: (node.x - offset) * 0.001, weight: 0.001, nodes: [node] };
       for (const { other, shift, weight } of sides.flatMap((side) => node[side])) {
@@ -114,6 +117,29 @@ class Layers {
     for (let sweep = 0; sweep < sweeps; sweep++) {
       for (const row of sweep % 2 === 0 ? upwards : this.rows) this.settle(row, ["up", "down"]);
     }
+    for (const row of this.rows) row.forEach((node, i) => Object.assign(node, { before: row[i - 1], after: row[i + 1] }));
+    this.straighten();
+  }
+
+  // Puts each lane on one vertical line, and each box right below the one that feeds it, where there is room.
+  straighten() {
+    const align = (nodes, x) => {
+      const low = nodes.reduce((most, node) => Math.max(most, node.before ? node.before.x + distance(node.before, node) : -Infinity), -Infinity);
+      const high = nodes.reduce((least, node) => Math.min(least, node.after ? node.after.x - distance(node, node.after) : Infinity), Infinity);
+      if (low <= high) for (const node of nodes) node.x = Math.max(low, Math.min(high, x));
+    };
+    for (const row of this.rows) {
+      for (const box of row.filter((node) => !node.lane)) {
+        const above = box.up.find(({ other, shift }) => !other.lane && Math.abs(other.x + shift - box.x) < GAP.snap);
+        if (above) align([box], above.other.x + above.shift);
+      }
+    }
+    const lanes = new Map();
+    for (const point of this.points.values()) {
+      if (!lanes.has(point.source)) lanes.set(point.source, []);
+      lanes.get(point.source).push(point);
+    }
+    for (const lane of lanes.values()) align(lane, lane[lane.length >> 1].x);
   }
 }
 
