@@ -192,4 +192,5 @@ class Passes:
             rec.checks.end_pass()
             rec.aliases.end_pass()
             rec.lifetimes.end_pass(self.recorded)
-        rec.flush()
+        if failure is None:  # else its error may yet turn out to be fatal
+            rec.flush()

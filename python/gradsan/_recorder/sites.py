@@ -58,6 +58,13 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_running(frame: FrameType) -> bool:
+    other: FrameType | None = sys._getframe()
+    while other is not None and other is not frame:
+        other = other.f_back
+    return other is not None
+
+
 class Code:
     __slots__ = ("code", "owner", "positions", "sites")
 

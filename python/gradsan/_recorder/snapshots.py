@@ -39,7 +39,9 @@ class Snapshot:
 def take(storage: Storage, begin: int, end: int) -> Snapshot:
     snapshot = storage.snapshot and storage.snapshot()
     if snapshot is None:
-        snapshot = Snapshot(storage, begin, end, storage())
+        raw: Any = storage()
+        raw._fix_weakref()  # older versions would free the memory under an object reached by a weak reference
+        snapshot = Snapshot(storage, begin, end, raw)
         storage.snapshot = weakref.ref(snapshot)
     else:
         if begin < snapshot.begin:

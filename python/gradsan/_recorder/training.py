@@ -10,6 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from gradsan._recorder.patches import Function, Patches
+from gradsan._recorder.sites import is_running
 from gradsan._recorder.tensors import Ref, Tensor, physical, storage_of
 from gradsan._recorder.writer import quote
 
@@ -66,7 +67,7 @@ class Training:
 
     def forget_failed_steps(self) -> None:
         """PyTorch calls no hook after a step that raises."""
-        while self._steps and not _is_running(self._steps[-1][1]) and self._rec.runs.current is None:
+        while self._steps and not is_running(self._steps[-1][1]) and self._rec.runs.current is None:
             self._close_step()
 
     def _storage_id(self, grad: Any) -> int:
@@ -167,10 +168,3 @@ class Training:
     def _note_leaf(self, tensor: Any) -> None:
         if tensor is physical(tensor) and tensor.requires_grad and tensor.is_leaf:
             self.declare_leaf(tensor, self._rec.sites.here())
-
-
-def _is_running(frame: FrameType) -> bool:
-    other: FrameType | None = sys._getframe()
-    while other is not None and other is not frame:
-        other = other.f_back
-    return other is not None
