@@ -49,11 +49,23 @@ std::string versions(const graph::SavedTensor& saved) {
   return fmt::format("v{} → v{}{}", saved.version, saved.version_at_use, saved.changed ? " changed" : "");
 }
 
+// The repeats in which one instance feeds another, as opposed to those that run side by side.
+std::set<Index> chained_repeats(const Scene& scene) {
+  std::set<Index> repeats;
+  for (const Link& link : scene.links) {
+    if (scene.items[link.from].length == 0) continue;
+    Index group = link.to;
+    while (scene.items[group].first > scene.items[link.from].first) group = scene.items[group].parent;
+    if (scene.items[group].type == Item::Type::repeat) repeats.insert(group);
+  }
+  return repeats;
+}
+
 class CardWriter {
  public:
   CardWriter(Scene& scene, std::span<const graph::Scope> scopes, const trace::Tables& tables,
              const Report& report)
-      : scene_(scene), scopes_(scopes), tables_(tables), report_(report) {}
+      : scene_(scene), scopes_(scopes), tables_(tables), report_(report), chained_(chained_repeats(scene)) {}
 
   Card card_of(Index index) const {
     const Item& item = scene_.items[index];
@@ -249,8 +261,9 @@ class CardWriter {
       card.title = scope.type;
       card.heading = scope.name;
     } else if (item.type == Item::Type::repeat) {
-      card.title = fmt::format("× {}", with_commas(item.children.size()));
-      card.heading = item.layers ? module_range(index) : "steps, drawn once";
+      card.title = fmt::format("× {}{}", with_commas(item.children.size()),
+                               chained_.contains(index) ? item.layers ? " layers" : " steps" : "");
+      card.heading = item.layers ? module_range(index) : shorten(list_some(op_names(item), 4), text_width);
     } else if (item.length == 0) {
       card.title = counted(item.children.size(), "tensor");
     } else {
@@ -287,6 +300,7 @@ class CardWriter {
   std::span<const graph::Scope> scopes_;
   const trace::Tables& tables_;
   const Report& report_;
+  std::set<Index> chained_;
 };
 
 }  // namespace

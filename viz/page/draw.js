@@ -59,13 +59,12 @@ function frameButtons(item) {
 
 const buttonWidth = ([, text]) => textWidth(text, "quiet") + 16;
 const frameTitle = (item) => `▾ ${item.card.title}`;
-const frameHeading = (item) => (item.unrolled ? item.card.heading.replace(", drawn once", "") : item.card.heading);
 
 function measure(item) {
   const { card } = item;
   if (item.open) {
     const buttons = frameButtons(item).reduce((sum, button) => sum + buttonWidth(button) + 6, 0);
-    return { width: textWidth(frameTitle(item), "title") + textWidth(frameHeading(item), "quiet") + buttons + 40, height: 0 };
+    return { width: textWidth(frameTitle(item), "title") + textWidth(item.card.heading, "quiet") + buttons + 40, height: 0 };
   }
   let width = card.band ? textWidth(`✖ ${card.band}`, "band") : 40;
   let height = card.band ? TEXT.band.height : 0;
@@ -123,9 +122,9 @@ function drawFrame(box, below, above) {
   const handle = control("close", `${item.card.title} ${item.card.heading}`, box.left + 5);
   handle.setAttribute("aria-expanded", "true");
   const titleWidth = textWidth(frameTitle(item), "title");
-  svg("rect", { class: "halo", width: titleWidth + textWidth(frameHeading(item), "quiet") + 20, height: 22, rx: 6 }, handle);
+  svg("rect", { class: "halo", width: titleWidth + textWidth(item.card.heading, "quiet") + 20, height: 22, rx: 6 }, handle);
   drawText(handle, frameTitle(item), "title", 6, 11);
-  drawText(handle, frameHeading(item), "quiet", titleWidth + 14, 11.5);
+  drawText(handle, item.card.heading, "quiet", titleWidth + 14, 11.5);
   let x = box.left + width;
   for (const button of frameButtons(item).reverse()) {
     x -= buttonWidth(button) + 6;
