@@ -64,6 +64,7 @@ class Analysis : public trace::Listener {
   }
 
   using Listener::on;
+  void on(const trace::Name& event) override { pass_on(event); }
   void on(const trace::Mention& event) override { pass_on(event); }
   void on(const trace::Op& event) override { pass_on(event); }
   void on(const trace::Node& event) override { pass_on(event); }

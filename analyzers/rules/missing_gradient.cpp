@@ -38,7 +38,7 @@ class MissingGradient : public Check {
   void finish() override {
     if (live.steps == 0) return;
     live.leaves.for_each(
-        [&](const Leaf& leaf) { trains_modules_ |= leaf.optimizer != 0 && tables.names.contains(leaf.id); });
+        [&](const Leaf& leaf) { trains_modules_ |= leaf.optimizer != 0 && live.in_module(leaf.id); });
     std::map<Id, std::set<Id>> replaced;  // by site
     std::map<Id, std::set<Id>> idle;      // by optimizer
     std::set<Id> starved;
@@ -91,7 +91,7 @@ class MissingGradient : public Check {
       if (leaf.optimizer != 0 || !is_unapplied(leaf)) return;
       // A program that optimizes only an input, as an attack or a style transfer does, means to train no
       // module.
-      const bool named = tables.names.contains(leaf.id);
+      const bool named = live.in_module(leaf.id);
       if (named ? !trains_modules_ : leaf.rounds < 2) return;
       by_site[leaf.made_site].insert(leaf.id);
       rounds[leaf.made_site].insert(leaf.last_round);

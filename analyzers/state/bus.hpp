@@ -44,11 +44,11 @@ class BasicBus {
 };
 
 using Bus =
-    BasicBus<trace::Mention, trace::Op, trace::Node, trace::Function, trace::FunctionEnd, trace::Cut,
-             trace::NoGrad, trace::Assign, trace::Escape, trace::Write, trace::Resize, trace::Hook,
-             trace::Vmap, trace::VmapEnd, trace::Backward, trace::Run, trace::NonFinite, trace::Altered,
-             trace::BackwardEnd, trace::Optimizer, trace::Step, trace::StepEnd, trace::Scaler, trace::SetGrad,
-             trace::Parameter, trace::Dead, trace::Holders, trace::Kept, trace::Error, trace::Gap,
-             trace::Window, trace::End, trace::EscapeProbe, Overwrite>;
+    BasicBus<trace::Name, trace::Mention, trace::Op, trace::Node, trace::Function, trace::FunctionEnd,
+             trace::Cut, trace::NoGrad, trace::Assign, trace::Escape, trace::Write, trace::Resize,
+             trace::Hook, trace::Vmap, trace::VmapEnd, trace::Backward, trace::Run, trace::NonFinite,
+             trace::Altered, trace::BackwardEnd, trace::Optimizer, trace::Step, trace::StepEnd, trace::Scaler,
+             trace::SetGrad, trace::Parameter, trace::Dead, trace::Holders, trace::Kept, trace::Error,
+             trace::Gap, trace::Window, trace::End, trace::EscapeProbe, Overwrite>;
 
 }  // namespace gradsan::state

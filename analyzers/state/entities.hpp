@@ -42,6 +42,7 @@ struct NodeState {
   Id freed_site = 0;
   Id freed_at = 0;  // the last moment before the pass that freed it
   std::uint32_t round = 0;
+  std::uint32_t epoch = 0;
   std::uint32_t visit = 0;
   bool training = false;  // the op's argument of that name
   std::vector<Id> next;

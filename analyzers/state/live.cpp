@@ -23,7 +23,18 @@ NodeState* Live::node_of(const trace::TensorRef& t) const {
 
 bool Live::spent(const trace::TensorRef& t) const {
   const NodeState* node = node_of(t);
-  return node != nullptr && (node->freed() || (node->ran_in != 0 && node->round != round));
+  if (node == nullptr || node->epoch == epoch) return node != nullptr && node->freed();
+  // The value may hang just beside what the pass ran, as the final state of a recurrent layer does.
+  constexpr std::size_t most_nodes = 32;
+  std::vector<const NodeState*> nearby{node};
+  for (std::size_t i = 0; i < nearby.size(); ++i) {
+    if (nearby[i]->ran_in != 0) return true;
+    for (const Id id : nearby[i]->next) {
+      const NodeState* next = nodes.find(id);
+      if (next != nullptr && next->leaf == 0 && nearby.size() < most_nodes) nearby.push_back(next);
+    }
+  }
+  return false;
 }
 
 void Live::enter(const trace::Op& op) {
@@ -124,6 +135,7 @@ void Live::enter(const trace::Node& event) {
   NodeState& node = nodes[event.id];
   node.id = event.id;
   node.round = round;
+  node.epoch = epoch;
   node.saved_at = moment;
   if (event.op != 0 && event.op == maker_.moment) {
     node.origin = maker_;

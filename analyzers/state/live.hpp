@@ -23,6 +23,9 @@ class Live {
 
   template <class Event>
   void enter(const Event& /*event*/) {}
+  void enter(const trace::Name& name) {
+    if (!name.variable) members_.insert(name.tensor);
+  }
   void enter(const trace::Op& op);
   void enter(const trace::Node& event);
   void enter(const trace::Function& function);
@@ -64,7 +67,8 @@ class Live {
   bool spent(const trace::TensorRef& t) const;
   // The latest writes, whatever their storage, the oldest first.
   std::vector<const WriteRecord*> recent_writes() const;
-  bool is_parameter(const Leaf& leaf) const { return leaf.optimizer != 0 || tables.names.contains(leaf.id); }
+  bool in_module(Id tensor) const { return members_.contains(tensor); }
+  bool is_parameter(const Leaf& leaf) const { return leaf.optimizer != 0 || in_module(leaf.id); }
   bool in_outermost_pass() const { return passes.size() == 1; }
   // The outermost open pass, or else the last one.
   Id pass_id() const { return passes.empty() ? last_pass.id : passes.front().id; }
@@ -126,6 +130,7 @@ class Live {
 
   const Bus& bus_;
   std::vector<OpTraits> traits_;
+  trace::IdSet members_;  // the parameters and buffers of modules
   std::unordered_set<std::string> texts_;
   std::vector<std::array<const std::string*, 4>> last_texts_;  // by def: a node's type, then its saves' names
   Origin maker_;                   // the last op or Function, which the next nodes belong to

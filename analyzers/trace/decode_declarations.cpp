@@ -131,7 +131,7 @@ bool Decoder::decode_declaration(std::string_view kind) {
     entry.end_col = std::max(line_.small("end_col"), entry.col);
     tables_.sites.declare(new_id(tables_.sites)) = std::move(entry);
   } else if (kind == "name") {
-    const Name name{line_["tensor"].id(), std::string(line_["name"].text())};
+    const Name name{line_["tensor"].id(), std::string(line_["name"].text()), line_.flag("variable")};
     tables_.names[name.tensor] = name.name;
     emit(name);
   } else if (kind == "mention") {

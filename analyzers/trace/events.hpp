@@ -84,6 +84,7 @@ struct Module {
 struct Name {
   Id tensor = 0;
   std::string name;
+  bool variable = false;
 };
 
 struct Mention {

@@ -52,7 +52,7 @@ class Modules:
         variables = list(_variables())
         for name, value in variables:
             if value is leaf:
-                self._rec.out.event("name", tensor=ref.id, name=name)
+                self._rec.out.event("name", tensor=ref.id, name=name, variable=True)
                 return
         if isinstance(leaf, torch.nn.Parameter):
             for _, value in variables:

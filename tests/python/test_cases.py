@@ -1,0 +1,43 @@
+"""Every program in tests/cases gets exactly the findings that its comments name."""
+
+import labelled
+import pytest
+
+CASES = {case.name: case for case in labelled.load("*")}
+CORE = [case.name for case in labelled.load("core_*", "clean_core_*")]
+
+
+def selected(request, test):
+    """Recording takes the time, so `-k` records only what it selects."""
+    items = [item for item in request.session.items if getattr(item, "function", None) is test]
+    return [CASES[item.callspec.params["name"]] for item in items]
+
+
+@pytest.fixture(scope="module")
+def traces(request, gradsan_bin, tmp_path_factory):
+    return labelled.record_all(gradsan_bin, selected(request, test_case), tmp_path_factory.mktemp("cases"))
+
+
+@pytest.fixture(scope="module")
+def oldest_traces(request, gradsan_bin, oldest_python, tmp_path_factory):
+    cases = selected(request, test_core_case_on_the_oldest_pytorch)
+    return labelled.record_all(gradsan_bin, cases, tmp_path_factory.mktemp("oldest"), oldest_python)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(name, traces, gradsan_bin):
+    case = CASES[name]
+    assert labelled.fault(case, *labelled.analyze(gradsan_bin, traces[name])) is None
+
+    # Without numbers, `lint` may leave a bug open, but it never raises a false alarm or passes one over in silence.
+    _, report = labelled.analyze(gradsan_bin, traces[name], "lint")
+    found = {(f["rule"], f["line"]) for f in report["findings"] if f["severity"] != "note"}
+    left_open = {place["line"] for place in report["coverage"]["unchecked"]}
+    if all(rule != "gradient-mismatch" for rule, _ in case.bugs):
+        assert found <= {(rule, line) for rule, lines in case.bugs for line in lines}
+        assert all(lines & (left_open | {line for _, line in found}) for _, lines in case.bugs)
+
+
+@pytest.mark.parametrize("name", CORE)
+def test_core_case_on_the_oldest_pytorch(name, oldest_traces, gradsan_bin):
+    assert labelled.fault(CASES[name], *labelled.analyze(gradsan_bin, oldest_traces[name])) is None

@@ -1,0 +1,60 @@
+"""Runs many programs, each in a fork of one process that has imported torch already.
+
+    python warm_fork.py record|plain|anomaly PROGRAM...
+
+`record` writes PROGRAM's trace beside it, as NAME.gradtrace. `plain` runs it as it is, and `anomaly` under
+`detect_anomaly`. Every mode leaves the program's output in NAME.out.
+"""
+
+import atexit
+import os
+import runpy
+import signal
+import sys
+from pathlib import Path
+
+SECONDS = 600
+
+
+def run_here(mode, program):
+    output = os.open(program.with_suffix(".out"), os.O_WRONLY | os.O_CREAT | os.O_TRUNC)
+    os.dup2(output, 1)
+    os.dup2(output, 2)
+    os.chdir(program.parent)
+    signal.alarm(SECONDS)
+    atexit._clear()
+    try:
+        if mode == "record":
+            os.environ["GRADSAN_TRACE"] = str(program.with_suffix(".gradtrace"))
+            sys.modules["gradsan._boot"].main([program.name])
+        else:
+            sys.modules["torch"].autograd.set_detect_anomaly(mode == "anomaly")
+            runpy.run_path(program.name, run_name="__main__")
+    except BaseException:
+        sys.excepthook(*sys.exc_info())
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    sys.stderr.flush()
+
+
+def main(mode, *programs):
+    os.environ["OMP_NUM_THREADS"] = "1"
+    sys.path.insert(1, str(Path(__file__).resolve().parents[2] / "python"))
+    import torch._dynamo  # which the first optimizer would import, at a second's cost
+    import torch.utils.checkpoint  # noqa: F401
+
+    import gradsan._boot
+    import gradsan._recorder.recording  # noqa: F401
+
+    for program in programs:
+        child = os.fork()
+        if child == 0:
+            try:
+                run_here(mode, Path(program).resolve())
+            finally:
+                os._exit(0)
+        os.waitpid(child, 0)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
