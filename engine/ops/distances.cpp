@@ -80,7 +80,7 @@ const Op weight_norm_op({
     .composite =
         [](Args a) {
           const Tensor norms = slice_norms(a[0].tensor(), 2, a[2].integer());
-          return Tensors{a[0].tensor() * (a[1].tensor().reshape(norms.sizes()) / norms),
+          return Tensors{a[0].tensor() / norms * a[1].tensor().reshape(norms.sizes()),
                          norms.reshape(a[1].tensor().sizes())};
         },
     .samples = "f(3,2,2) f(3,1,1); f(2,3) f(1,3) 1",

@@ -19,7 +19,7 @@ Tensor reduce(const Tensor& losses, const Value& how) {
 
 // The gradient of the input, from that of the reduced loss and the slope of each term.
 Tensor unreduce(const Tensor& grad, const Tensor& slopes, const Value& how) {
-  return (reduction_of(how) == Reduction::mean ? grad / slopes.numel() : grad) * slopes;
+  return (reduction_of(how) == Reduction::mean ? grad / std::max<int64_t>(slopes.numel(), 1) : grad) * slopes;
 }
 
 Tensor weighted(const Tensor& x, const Tensor& weight) { return weight.defined() ? x * weight : x; }
@@ -62,7 +62,7 @@ Tensor nll_backward(Args a) {
   const Reduction reduction = reduction_of(a[4]);
   Tensor grad = a[0].tensor();
   if (reduction == Reduction::none) grad = grad.reshape(picks.index.sizes());
-  if (reduction == Reduction::mean) grad = grad / sum(picks.weight);
+  if (reduction == Reduction::mean) grad = grad / one_for_zero(sum(picks.weight));
   return scatter_add(zeros(x.sizes(), x.dtype()), picks.dim, picks.index,
                      masked_fill(-grad * picks.weight, picks.skipped, 0));
 }
