@@ -12,9 +12,10 @@ namespace gradsan {
 using namespace detail;
 namespace {
 
-void escape(const Tensor& x, record::Escape how) {
+void note_escape(const Tensor& x, record::Escape how) {
   if (impl(x).is_batched()) {
-    fail_as(ErrorKind::escape, {"under vmap a tensor stands for every sample, so it has no values to read"}, {x});
+    fail_as(ErrorKind::escape, {"under vmap a tensor stands for every sample, so it has no values to read"},
+            {x});
   }
   impl(x).check_bounds();
   if (record::on()) record::escape(x, how);
@@ -24,7 +25,7 @@ template <class T>
 T only_element(const Tensor& x, CallSite where) {
   const Entry entry("item", where);
   require(x.numel() == 1, "expected a tensor of one element, got ", x);
-  escape(x, record::Escape::item);
+  note_escape(x, record::Escape::item);
   return *elements<T>(dense(x, dtype_of<T>()));
 }
 
@@ -79,7 +80,9 @@ int64_t Tensor::numel() const { return impl(*this).numel; }
 IntList Tensor::sizes() const { return impl(*this).sizes; }
 IntList Tensor::strides() const { return impl(*this).strides; }
 int64_t Tensor::size(int64_t dim, CallSite where) const { return sizes()[existing_dim(*this, dim, where)]; }
-int64_t Tensor::stride(int64_t dim, CallSite where) const { return strides()[existing_dim(*this, dim, where)]; }
+int64_t Tensor::stride(int64_t dim, CallSite where) const {
+  return strides()[existing_dim(*this, dim, where)];
+}
 int64_t Tensor::storage_offset() const { return impl(*this).offset; }
 int64_t Tensor::storage_bytes() const { return impl(*this).storage->bytes; }
 bool Tensor::is_contiguous() const { return impl(*this).contiguous; }
@@ -90,7 +93,7 @@ int64_t Tensor::integer_item(CallSite where) const { return only_element<int64_t
 
 std::vector<double> Tensor::to_vector(CallSite where) const {
   const Entry entry("to_vector", where);
-  escape(*this, record::Escape::copy);
+  note_escape(*this, record::Escape::copy);
   const Tensor values = dense(*this, DType::float64);
   const double* first = elements<double>(values);
   return {first, first + numel()};
@@ -98,7 +101,7 @@ std::vector<double> Tensor::to_vector(CallSite where) const {
 
 void* Tensor::checked_pointer(DType dtype, bool writable, CallSite where) const {
   const Entry entry("data_ptr", where);
-  escape(*this, writable ? record::Escape::writable_pointer : record::Escape::pointer);
+  note_escape(*this, writable ? record::Escape::writable_pointer : record::Escape::pointer);
   return first_element(*this, dtype);
 }
 
