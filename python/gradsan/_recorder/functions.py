@@ -38,8 +38,6 @@ class Forward:
         self.reason = ""  # why its ops do not show all that it computes
         self.region: Region | None = None
         self.transformed = False  # torch.func enters `apply` again for each of its levels
-        self.returned = False
-        self.late_views: list[tuple[Ref, Ref]] = []  # those that `apply` took after that, with their sources
 
     def obscure(self, reason: str) -> None:
         self.reason = self.reason or reason
@@ -47,8 +45,6 @@ class Forward:
     def follow(self, call: Call) -> None:
         plan = call.plan
         results = call.outputs + call.written
-        if self.returned and plan.view and call.outputs:
-            self.late_views.append((call.operands[0], call.outputs[0]))
         if plan.stem in UNINITIALISED:
             self.unwritten.update(ref.storage.id for ref in results)
         elif not plan.view and not plan.like:
@@ -83,13 +79,11 @@ class Functions:
 
     def apply(self, cls: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         rec = self._rec
-        if rec.local.returned is not None:
-            rec.observe(rec.early_bound.settle, True)
         outer = rec.local.forward
         if not rec.watching() or (outer is not None and outer.transformed) or not rec.wait_for_turn():
             return original(*args, **kwargs)
         try:
-            forward = rec.observe(self.begin, cls, original, args, kwargs)
+            forward = rec.observe(self._begin, cls, original, args, kwargs)
             if forward is None:
                 return original(*args, **kwargs)
             result = None
@@ -97,7 +91,7 @@ class Functions:
                 result = original(*args, **kwargs)
                 return result
             finally:
-                rec.observe(self.end, forward, result)
+                rec.observe(self._end, forward, result)
                 rec.local.forward = outer
         finally:
             rec.local.turn.release()
@@ -136,7 +130,7 @@ class Functions:
         positions = iter(range(len(inputs)))
         self._close(forward, [output], node, [next(positions) if present else None for present in needed])
 
-    def begin(self, cls: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
+    def _begin(self, cls: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
         rec = self._rec
         rec.aliases.compare(rec.sites.here)
         inputs = [value for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
@@ -182,7 +176,7 @@ class Functions:
         )
         return forward
 
-    def end(self, forward: Forward, result: Any) -> None:
+    def _end(self, forward: Forward, result: Any) -> None:
         rec = self._rec
         rec.aliases.compare(rec.sites.here)
         outputs = [

@@ -76,7 +76,7 @@ class Lifetimes:
             self._sample_holders(final=False)
         self._find_new_suspects()
         self._report_kept(older_than=passes - 1)
-        survivors = {ref.step.site for ref in self._before if ref.step is not None and ref.step.done}
+        survivors = {ref.step.site for ref in self._before if ref.step is not None}
         self._settled_sites |= self._suspect_sites
         self._suspect_sites = survivors - self._settled_sites
         self._before, self.computed, self._looked_at = self.computed, [], 0

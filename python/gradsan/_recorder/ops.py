@@ -68,8 +68,6 @@ class Ops:
         self.waiting: dict[int, Call] = {}
 
     def settle(self) -> None:
-        if self._rec.local.returned is not None:
-            self._rec.early_bound.settle()
         if self.waiting:
             call = self.waiting.pop(get_ident(), None)
             if call is not None:

@@ -15,7 +15,6 @@ from gradsan._recorder import environment
 from gradsan._recorder.aliases import Aliases
 from gradsan._recorder.checks import Checks
 from gradsan._recorder.cuts import Cuts
-from gradsan._recorder.early_bound import EarlyBound
 from gradsan._recorder.errors import Errors
 from gradsan._recorder.escapes import Escapes
 from gradsan._recorder.functions import Functions
@@ -67,7 +66,6 @@ class Recording:
         self.mode = Mode(self.ops.dispatch)
         self.passes = Passes(self)
         self.functions = Functions(self)
-        self.early_bound = EarlyBound(self)
         self.saving = Saving(self)
         self.cuts = Cuts(self)
         self.escapes = Escapes(self)
@@ -90,7 +88,7 @@ class Recording:
         self.local.join(self.turn)
         self.passes.install(self._counting)
         parts = (self.functions, self.saving, self.cuts, self.escapes, self.writes, self.hooks, self.training)
-        for part in (*parts, self.early_bound, self.modules, self.transforms):
+        for part in (*parts, self.modules, self.transforms):
             part.install(self._patches)
         environment.install(self, self._patches)
         if self.options.skip:

@@ -5,7 +5,6 @@ from types import CodeType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from gradsan._recorder.early_bound import Returned
     from gradsan._recorder.functions import Forward
     from gradsan._recorder.saving import Hooks
 
@@ -23,7 +22,6 @@ class ThreadState(threading.local):
         self.patient = True
         self.module = 0
         self.forward: Forward | None = None  # the innermost custom Function
-        self.returned: Returned | None = None
         self.hooks: Hooks | None = None  # the innermost saved-tensor hooks
         self.quiet = 0  # inside an optimizer step or a backward pass, where few ops matter
         self.no_grad_site = 0  # of a region in which no op has been written yet
