@@ -53,7 +53,8 @@ const Op flash_attention_op({
     .composite = [](Args a) { return fused_attention(a, a[3], a[4], a[5], a[6]); },
     .constant_results = 0b10,
     .samples =
-        "f(1,2,3,2) f(1,2,3,2) f(1,2,3,2) 0.0 True; f(1,4,2,2) f(1,2,3,2) f(1,2,3,2) 0.0 False f(2,3) 0.5",
+        "f(1,2,3,2) f(1,2,3,2) f(1,2,3,2) 0.0 True; f(1,4,2,2) f(1,2,3,2) f(1,2,3,2) 0.0 False c(2,3) 0.5;"
+        "f(1,1,2,2) f(1,1,3,2) f(1,1,3,2) 0.0 False f(2,3)",
 });
 
 }  // namespace

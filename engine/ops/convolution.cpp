@@ -159,7 +159,7 @@ const Op im2col_op({
           return index_select(constant_pad(x, patches.padding).flatten(-2), -1, patches.index)
               .view(with_tail(x.sizes(), 3, {checked_mul(x.size(-3), patches.taps), patches.windows}));
         },
-    .samples = "f(1,2,3,4) [2,2] [1,2] [1,0] [2,1]; f(1,3,3) [2] [1] [0] [1]",
+    .samples = "f(1,2,3,4) [2,2] [1,2] [1,0] [2,1]; f(1,3,3) [2,2] [1,1] [0,0] [1,1]",
 });
 
 const Op col2im_op({

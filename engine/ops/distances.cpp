@@ -166,7 +166,7 @@ const Op cdist_op({
           distance_sizes(a[0].tensor(), a[1].tensor());
           return lengths(a[0].tensor().unsqueeze(-2) - a[1].tensor().unsqueeze(-3), a[2].real());
         },
-    .samples = "f(3,2) f(4,2) 2.0; f(2,2,3) f(3,3) 3.0; f(2,3) f(2,3) inf",
+    .samples = "f(3,2) f(4,2) 2.0 None; f(2,2,3) f(3,3) 3.0 None; f(2,3) f(2,3) inf None",
 });
 
 const Op pdist_op({

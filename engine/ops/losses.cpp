@@ -71,14 +71,14 @@ const Op nll_backward_op({
     .schema = "nll_loss_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int "
               "reduction, int ignore_index, ...)",
     .composite = nll_backward,
-    .samples = "f() f(3,4) i4(3) None 1 -100; f(3) f(3,4) i4(3) c(4) 0 1",
+    .samples = "f() f(3,4) i4(3) None 2 -100 c(); f(3) f(3,4) i4(3) c(4) 0 1 c()",
 });
 
 const Op nll_2d_backward_op({
     .schema = "nll_loss2d_backward(Tensor grad_output, Tensor self, Tensor target, Tensor? weight, int "
               "reduction, int ignore_index, ...)",
     .composite = nll_backward,
-    .samples = "f() f(2,3,2,2) i3(2,2,2) None 2 -100",
+    .samples = "f() f(2,3,2,2) i3(2,2,2) None 2 -100 c()",
 });
 
 OpDef nll(std::string_view schema, std::string_view samples) {
@@ -160,7 +160,7 @@ const Op huber_backward_op({
 const Op soft_margin_op({
     .schema = "soft_margin_loss(Tensor self, Tensor target, int reduction=1)",
     .composite = [](Args a) { return reduce(-log_sigmoid(a[0].tensor() * a[1].tensor()), a[2]); },
-    .samples = "f(2,3) f(2,3)",
+    .samples = "f(2,3) c(2,3); f(3) f(3) 0",
 });
 
 // PyTorch's bounds, which keep the loss and its gradient finite at 0 and 1.
@@ -199,7 +199,7 @@ const Op bce_op({
           if (arg == 0) return bce_backward_op({grad, x, target, weight, s[3]});
           return unreduce(grad, arg == 1 ? weighted(-logit(x), weight) : bce_terms(x, target), s[3]);
         },
-    .samples = "u(2,3) u(2,3); u(2,3) u(2,3) p(3) 0; u(3) u(3) p(3) 1",
+    .samples = "u(2,3) u(2,3); u(2,3) u(2,3) c(3) 0; u(3) u(3) p(3) 1",
 });
 
 const Op bce_with_logits_op({
@@ -212,7 +212,7 @@ const Op bce_with_logits_op({
               (target - 1) * log_sigmoid(-x) - weighted(target, a[3].tensor()) * log_sigmoid(x);
           return reduce(weighted(terms, a[2].tensor()), a[4]);
         },
-    .samples = "f(2,3) u(2,3); f(2,3) u(2,3) p(2,1) p(3) 0",
+    .samples = "f(2,3) u(2,3); f(2,3) u(2,3) c(2,1) c(3) 0; f(3) u(3) p(3) p(3) 2",
 });
 
 int code(Reduction reduction) { return static_cast<int>(reduction); }

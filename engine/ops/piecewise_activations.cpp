@@ -19,7 +19,7 @@ const Op leaky_relu_backward_op({
     .schema = "leaky_relu_backward(Tensor grad_output, Tensor self, Scalar negative_slope, bool "
               "self_is_result=False)",
     .composite = [](Args a) { return where(a[1].tensor() > 0, a[0].tensor(), a[0].tensor() * a[2].real()); },
-    .samples = "f(2,3) f(2,3) 0.2",
+    .samples = "f(2,3) f(2,3) 0.2 False",
 });
 
 const Op leaky_relu_op({

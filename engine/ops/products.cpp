@@ -48,7 +48,8 @@ Tensor grouped_product(Args args) {
 const Op grouped_mm_op({
     .schema = "_grouped_mm(Tensor self, Tensor mat2, Tensor? offs=None, Tensor? bias=None, ...)",
     .composite = grouped_product,
-    .samples = "f(5,2) f(3,2,3) t[2,2,4]; f(2,2,3) f(3,4) t[1,4]; f(2,4) f(4,3) t[3,4]; f(2,2,3) f(2,3,2)",
+    .samples = "f(5,4) f(3,4,4) t[2,2,5]; f(2,2,4) f(4,8) t[4,8]; f(2,8) f(8,4) t[4,8]; f(2,2,4) f(2,4,4); "
+               "f(3,1) f(1,1,2) t[2]",
 });
 
 // With a `beta` of 0 the input is not read, so its NaNs do not spread.

@@ -41,8 +41,8 @@ const Op rnn_layer_op({
               run_lstm(a[0].tensor(), a[5].tensor(), a[6].tensor(), weights, a[7].flag());
           return Tensors{result.output, result.hidden, result.cell, empty({0}, DType::int64)};
         },
-    .samples = "f(3,1,2) f(8,2) f(8,2) f(8) f(8) f(1,2) f(1,2) False [] 2 2 1 True;"
-               "f(2,2,2) f(4,2) f(4,1) c(4,2) c(4,1) f(2,1) f(2,1) True [] 2 1 1 False",
+    .samples = "f(3,1,2) f(8,2) f(8,2) f(8) f(8) f(1,2) f(1,2) False [] 2 2 1 True False False True;"
+               "f(2,2,2) f(4,2) f(4,1) c(4,2) c(4,1) f(2,1) f(2,1) True [] 2 1 1 False True True True",
 });
 
 const Op pack_op({

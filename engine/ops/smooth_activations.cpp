@@ -101,7 +101,7 @@ const Op softplus_op({
 const Op log_sigmoid_backward_op({
     .schema = "log_sigmoid_backward(Tensor grad_output, Tensor self, ...)",
     .composite = [](Args a) { return a[0].tensor() * sigmoid(-a[1].tensor()); },
-    .samples = "f(2,3) f(2,3)",
+    .samples = "f(2,3) f(2,3) c(2,3)",
 });
 
 const Op log_sigmoid_op({
@@ -147,9 +147,9 @@ const Op elu_backward_op({
     .composite =
         [](Args a) {
           const double scale = a[2].real(), floor = a[1].real() * scale, rate = a[3].real();
-          const Tensor &x = a[5].tensor(), positive = x > 0;
-          const Tensor height = a[4].flag() ? x + floor : floor * exp(masked_fill(x, positive, 0) * rate);
-          return a[0].tensor() * masked_fill(height * rate, positive, scale);
+          const Tensor &x = a[5].tensor(), below = masked_fill(x, x >= 0, 0);
+          const Tensor height = a[4].flag() ? below + floor : floor * exp(below * rate);
+          return a[0].tensor() * masked_fill(height * rate, x > 0, scale);
         },
     .samples = "f(2,3) 1.5 2 0.5 False f(2,3); f(4) 1 1 1 True f(4)",
 });

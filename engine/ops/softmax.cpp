@@ -61,7 +61,7 @@ const Op softmax_backward_op({
           const Tensor &grad = a[0].tensor(), &y = a[1].tensor();
           return y * (grad - sum(grad * y, {a[2].integer()}, true));
         },
-    .samples = "f(2,3) u(2,3) 1",
+    .samples = "f(2,3) u(2,3) 1 float64",
 });
 
 const Op log_softmax_backward_op({
@@ -70,7 +70,7 @@ const Op log_softmax_backward_op({
         [](Args a) {
           return a[0].tensor() - exp(a[1].tensor()) * sum(a[0].tensor(), {a[2].integer()}, true);
         },
-    .samples = "f(2,3) f(2,3) 0",
+    .samples = "f(2,3) f(2,3) 0 float64",
 });
 
 Tensor softmax_gradient(const Backward& s, const Tensor& grad, size_t) {
@@ -83,7 +83,7 @@ const Op softmax_op({
     .saves = "result",
     .derivative = softmax_gradient,
     .batching = batch_along_dims,
-    .samples = "f(2,3) 1; f(3,2,2) 0; f() 0",
+    .samples = "f(2,3) 1 False; f(3,2,2) 0 False; f() 0 False",
 });
 
 const Op safe_softmax_op({
@@ -106,7 +106,7 @@ const Op log_softmax_op({
     .derivative = [](const Backward& s, const Tensor& grad,
                      size_t) { return log_softmax_backward_op({grad, s.result(), s[1]}); },
     .batching = batch_along_dims,
-    .samples = "f(2,3) 1; f(3,2,2) 0; f() 0",
+    .samples = "f(2,3) 1 False; f(3,2,2) 0 False; f() 0 False",
 });
 
 }  // namespace

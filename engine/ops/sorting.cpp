@@ -131,7 +131,11 @@ const Op median_dim_op({
 
 const Op median_op({
     .schema = "median(Tensor self)",
-    .forward = [](Args a) { return median(a[0].tensor().flatten(), 0).values; },
+    .forward =
+        [](Args a) {
+          const Tensor& x = a[0].tensor();
+          return x.numel() == 0 ? full({}, std::nan(""), floating(x).dtype()) : median(x.flatten(), 0).values;
+        },
     .saves = "self, result",
     .derivative =
         [](const Backward& s, const Tensor& grad, size_t) {

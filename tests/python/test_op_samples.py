@@ -1,11 +1,13 @@
 """The samples in the definitions of the engine's ops, run on PyTorch too: sizes, types, values and gradients."""
 
 import json
+import re
 import subprocess
-import warnings
 
 import pytest
 import torch
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
 # Results that only PyTorch's own backward reads.
 PRIVATE_RESULTS = {
@@ -16,6 +18,21 @@ PRIVATE_RESULTS = {
     "_linalg_slogdet": {2, 3},
 }
 
+# PyTorch's gradient is not the derivative on these samples; the engine's is.
+WRONG_GRADIENT = {"as_strided_scatter", "embedding_dense_backward", "fmax", "fmin", "index_put"}
+
+NOT_COMPARED = {
+    # The first runs only on a GPU. The others take saved values, and their samples have arbitrary ones.
+    "": "cudnn_batch_norm|native_batch_norm_backward|log_sigmoid_backward",
+    # Poles, free choices at a tie, and a width of 0 that PyTorch's own callers never pass.
+    "ties": "polygamma|digamma|kthvalue|_prelu_kernel_backward|smooth_l1_loss",
+    # Poles, and an overflow in PyTorch.
+    "large": "polygamma|digamma|soft_margin_loss",
+    # PyTorch checks nothing here, and crashes or returns sizes that its other cases contradict.
+    "empty": r".*backward.*|.*batch_norm.*|_scaled_dot.*|_weight_norm.*|_pdist.*|mkldnn.*|_grouped_mm|_reshape_alias|"
+    "bincount|block_diag|convolution|index_add|pixel_unshuffle",
+}
+
 
 @pytest.fixture(scope="module")
 def cases(build_dir, tmp_path_factory):
@@ -23,10 +40,13 @@ def cases(build_dir, tmp_path_factory):
         pytest.skip("the engine follows PyTorch 2.14 at kinks")
     folder = tmp_path_factory.mktemp("samples")
     subprocess.run([build_dir / "bin" / "ops_test", "[write]"], cwd=folder, check=True, capture_output=True)
-    return [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
+    torch.set_default_dtype(torch.float64)
+    yield [json.loads(line) for line in (folder / "samples.jsonl").read_text().splitlines()]
+    torch.set_default_dtype(torch.float32)
 
 
-def decode(value, leaves):
+def decode(value, leaves=None):
+    """With a list for `leaves`, tensors require grad as they did in the engine, and are added to it."""
     if isinstance(value, list):
         return [decode(item, leaves) for item in value]
     if not isinstance(value, dict):
@@ -34,84 +54,92 @@ def decode(value, leaves):
     dtype = getattr(torch, value["type"])
     if "sizes" not in value:
         return dtype
-    tensor = torch.tensor(value["values"], dtype=torch.float64).to(dtype).view(value["sizes"]).clone()
-    if value["requires_grad"]:
+    tensor = torch.tensor(value["values"]).to(dtype).view(value["sizes"]).clone()
+    if value["requires_grad"] and leaves is not None:
         leaves.append(tensor.requires_grad_())
     return tensor
 
 
-def call(case, args):
+def adapt(parameter, value):
+    if parameter.name == "offs" and value is not None:
+        return value.int()
+    return [bool(item) for item in value] if "List[bool]" in str(parameter.type) else value
+
+
+def call(case, leaves):
     """The results of the first overload that takes the arguments, or None."""
+    args = decode(case["args"], leaves)
     for overload in case["overloads"]:
-        op = getattr(getattr(torch.ops.aten, case["name"], None), overload or "default", None)
-        if op is None:
+        op = getattr(getattr(torch.ops.aten, case["name"]), overload or "default", None)
+        if op is None or len(args) > len(op._schema.arguments):
             continue
-        named = list(zip(op._schema.arguments, args, strict=False))
-        values = [[bool(v) for v in value] if "List[bool]" in str(p.type) else value for p, value in named]
-        positional = [value for (p, _), value in zip(named, values, strict=True) if not p.kwarg_only]
+        named = [(p, adapt(p, value)) for p, value in zip(op._schema.arguments, args, strict=False)]
         try:
-            results = op(*positional, **{p.name: value for p, value in named if p.kwarg_only})
+            results = op(
+                *(v for p, v in named if not p.kwarg_only), **{p.name: v for p, v in named if p.kwarg_only}
+            )
         except (RuntimeError, IndexError, TypeError, ValueError):
             continue
         results = results if isinstance(results, (tuple, list)) else [results]
-        return [torch.tensor(x, dtype=torch.float64) if isinstance(x, float) else x for x in results]
+        return [torch.tensor(x) if isinstance(x, (int, float)) else x for x in results]
     return None
 
 
 def score(results):
     """The same as `score` in tests/ops/samples.hpp."""
-    total = torch.zeros((), dtype=torch.float64)
+    total = 0
     for phase, x in enumerate(results, 1):
-        phases = (torch.arange(x.numel(), dtype=torch.float64) * 0.7 + phase).view(x.shape)
+        phases = (torch.arange(x.numel()) * 0.7 + phase).view(x.shape)
         total = total + torch.sin(torch.atan(torch.where(x.isfinite(), x, 0)) + phases).sum()
     return total
 
 
-def compare(case):
-    """Raises AssertionError where the engine differs. Returns whether PyTorch could run the case."""
-    leaves = []
-    theirs = call(case, decode(case["args"], leaves))
-    if theirs is None:
-        return False
+def compare_values(case, theirs):
     assert "error" not in case, case["error"]
-    ours = decode(case["results"], [])
-    assert len(ours) == len(theirs)
     tolerance = 1e-4 if case["variant"] == "float32" else 1e-8
-    options = {"rtol": tolerance, "atol": tolerance, "equal_nan": True}
-    for i, (a, b) in enumerate(zip(ours, theirs, strict=True)):
-        if i not in PRIVATE_RESULTS.get(case["name"], ()) and a is not None:
-            torch.testing.assert_close(
-                *((a.shape, b.shape) if "empty" in case["name"] else (a, b)), **options
-            )
+    for i, (a, b) in enumerate(zip(decode(case["results"]), theirs, strict=True)):
+        if "empty" in case["name"] or case["name"] == "resize":
+            assert a.shape == b.shape
+        elif a is not None and i not in PRIVATE_RESULTS.get(case["name"], ()):
+            widened = b.long() if b.dtype == torch.int32 else b
+            torch.testing.assert_close(a, widened, rtol=tolerance, atol=tolerance, equal_nan=True)
+
+
+def compare_gradients(case):
+    leaves = []
+    theirs = call(case, leaves) or []
     scored = [
         b
-        for a, b in zip(ours, theirs, strict=True)
-        if a is not None and a.requires_grad and a.dtype == torch.float64
+        for a, b in zip(case["results"], theirs, strict=False)
+        if a and a["requires_grad"] and a["type"] == "float64"
     ]
-    if not scored or not all(x.requires_grad for x in scored):
-        return True
+    if not scored or not all(x.requires_grad for x in scored) or case["name"] in WRONG_GRADIENT:
+        return
     try:
         gradients = torch.autograd.grad(score(scored), leaves, allow_unused=True, materialize_grads=True)
     except RuntimeError:  # The engine differentiates some arguments that PyTorch does not.
-        return True
-    for a, b in zip(decode(case["gradients"], []), gradients, strict=True):
+        return
+    for a, b in zip(decode(case["gradients"]), gradients, strict=True):
         finite = b.isfinite()
-        torch.testing.assert_close(a[finite], b[finite], **options, msg=lambda text: f"gradient: {text}")
-    return True
+        torch.testing.assert_close(
+            a[finite], b[finite], rtol=1e-8, atol=1e-8, msg=lambda text: f"gradient: {text}"
+        )
 
 
-@pytest.mark.parametrize("variant", ["plain", "float32", "ties", "large", "empty"])
-def test_ops_agree_with_pytorch(cases, variant):
-    problems, refused = [], []
+def test_ops_agree_with_pytorch(cases):
+    problems, compared, uncompared = [], set(), set()
     for case in cases:
-        if case["variant"] != variant:
+        if any(re.fullmatch(NOT_COMPARED.get(key, ""), case["name"]) for key in ("", case["variant"])):
             continue
+        theirs = call(case, None)
+        (uncompared if theirs is None else compared).add(case["name"])
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                if not compare(case):
-                    refused.append(case["name"])
+            if theirs is not None:
+                compare_values(case, theirs)
+                compare_gradients(case)
         except AssertionError as error:
-            problems.append(f"{case['name']} on {case['sample']}: {' '.join(str(error).split())[:200]}")
+            problems.append(
+                f"{case['name']} on {case['sample']}, {case['variant']}: {' '.join(str(error).split())[:200]}"
+            )
     assert not problems, "\n".join(problems)
-    print(refused)
+    assert not uncompared - compared, "PyTorch refuses every sample of these ops"
