@@ -1,0 +1,25 @@
+// Finite differences of a program's weighted sum.
+#pragma once
+
+#include "analyzers/check/replay.hpp"
+
+namespace gradsan::check {
+
+// Whether central differences agree with the gradients in `base`: element by element in a small program, and
+// else along Gaussian directions.
+bool differences_confirm(const Program& program, const Evaluation& base, std::uint64_t seed);
+
+// The slopes to either side of one element.
+struct Slopes {
+  double left = 0;
+  double right = 0;
+  double central() const { return (left + right) / 2; }
+};
+// `position` lies in the target's span, and `step` is relative to the element's size.
+Slopes slopes_at(const Program& program, const Evaluation& base, std::size_t target, std::int64_t position,
+                 double step);
+
+// The gradients a little way from the recorded point: along a Gaussian direction, or upwards if `seed` is 0.
+Evaluation gradients_nearby(const Program& program, double step, std::uint64_t seed);
+
+}  // namespace gradsan::check

@@ -1,0 +1,45 @@
+#include "analyzers/check/gaussian.hpp"
+
+#include <algorithm>
+#include <array>
+#include <cmath>
+#include <numbers>
+
+#include "gradsan/ops.hpp"
+
+namespace gradsan::check {
+namespace {
+
+constexpr std::int64_t run_length = 61;  // prime, so that runs do not line up with rows
+constexpr std::int64_t starts = 8192;
+using Table = std::array<double, starts + run_length>;
+
+// By Box and Muller's method, since the standard distributions differ between libraries.
+Table make_table() {
+  const auto uniform = [](std::uint64_t bits) { return (static_cast<double>(bits >> 11) + 0.5) * 0x1p-53; };
+  Table table;
+  for (std::size_t i = 0; i < table.size(); ++i) {
+    table[i] = std::sqrt(-2 * std::log(uniform(mix(i, 1)))) * std::cos(2 * std::numbers::pi * uniform(mix(i, 2)));
+  }
+  return table;
+}
+
+}  // namespace
+
+std::uint64_t mix(std::uint64_t a, std::uint64_t b) {
+  std::uint64_t bits = (a + 1) * 0x9e3779b97f4a7c15U + b;
+  for (int round = 0; round < 2; ++round) bits = (bits ^ (bits >> 31)) * 0xd6e8feb86659fd93U;
+  return bits ^ (bits >> 32);
+}
+
+Tensor gaussian(IntList sizes, std::uint64_t seed) {
+  static const Table table = make_table();
+  Tensor result = empty(sizes);
+  double* const out = result.data_ptr<double>();
+  for (std::int64_t done = 0, count = result.numel(); done < count; done += run_length) {
+    std::copy_n(&table[mix(seed, done) % starts], std::min(run_length, count - done), out + done);
+  }
+  return result;
+}
+
+}  // namespace gradsan::check

@@ -1,0 +1,93 @@
+// Autograd takes an unrecorded write for the identity. That is right if the write added something that does not
+// depend on the old values, and wrong if the new values are any other function of the old ones.
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "analyzers/check/checks.hpp"
+#include "analyzers/check/statistics.hpp"
+
+namespace gradsan::check {
+namespace {
+
+constexpr std::size_t enough_for_a_line = 3;
+constexpr std::size_t enough_for_a_curve = 12;  // so many fall in order by chance once in 10^8 times
+
+struct Change {
+  double before;
+  double after;
+};
+
+// The elements that changed and whose gradient matters, by their old value.
+std::vector<Change> changes_in(const Anchor& write, double tolerance) {
+  const Tensor old_values = write.computed.contiguous();
+  const Tensor new_values = write.value.contiguous();
+  const Tensor gradient = write.gradient.contiguous();
+  const double typical = root_mean_square(old_values);
+  std::vector<Change> changes;
+  for (std::int64_t i = 0; i < gradient.numel(); ++i) {
+    const Change change{elements(old_values)[i], elements(new_values)[i]};
+    if (elements(gradient)[i] != 0 && std::isfinite(change.before) && !std::isnan(change.after) &&
+        std::abs(change.after - change.before) > tolerance * (std::abs(change.before) + typical)) {
+      changes.push_back(change);
+    }
+  }
+  std::ranges::sort(changes, {}, &Change::before);
+  return changes;
+}
+
+// The slope of the line that all the changes lie on, if there is one.
+std::optional<double> common_slope(const std::vector<Change>& changes, double tolerance) {
+  const Change& low = changes.front();
+  const Change& high = changes.back();
+  if (changes.size() < enough_for_a_line || high.before == low.before) return {};
+  const double slope = (high.after - low.after) / (high.before - low.before);
+  const double allowed = 4 * tolerance * (std::abs(low.after) + std::abs(high.after));
+  const bool fits = std::ranges::all_of(changes, [&](const Change& change) {
+    return std::abs(low.after + slope * (change.before - low.before) - change.after) <= allowed;
+  });
+  return fits ? std::optional(slope) : std::nullopt;
+}
+
+// Whether the new values follow the old ones along a curve, and not as the old ones plus noise do.
+bool is_curve(const std::vector<Change>& changes) {
+  if (changes.size() < enough_for_a_curve) return false;
+  std::size_t turns = 0;
+  const auto rise = [&](std::size_t i) {
+    return changes[i].after - changes[i].before - (changes[i - 1].after - changes[i - 1].before);
+  };
+  for (std::size_t i = 2; i < changes.size(); ++i) turns += rise(i) * rise(i - 1) < 0 ? 1 : 0;
+  return turns <= changes.size() / enough_for_a_curve;
+}
+
+}  // namespace
+
+HiddenEffect judge_overwrite(const Anchor& write, double roundoff) {
+  const double tolerance = base_tolerance(roundoff);
+  const std::vector<Change> changes = write.gradient.defined() ? changes_in(write, tolerance) : std::vector<Change>();
+  if (changes.empty()) return {.verdict = Verdict::pass, .evidence = "It changes no element that has a gradient."};
+  const auto fails = [&](const std::string& how, bool straight_through = false) {
+    return HiddenEffect{Verdict::fail, straight_through,
+                        fmt::format("It {}, such as {:.6g} to {:.6g}, and autograd passes their gradient on unchanged.",
+                                    how, changes.back().before, changes.back().after)};
+  };
+  std::set<double> levels;
+  for (const Change& change : changes) levels.insert(change.after);
+  const bool steps_up = std::ranges::is_sorted(changes, {}, &Change::after);
+  const bool nearly_all = 10 * changes.size() > 9 * static_cast<std::size_t>(write.value.numel());
+  if (levels.size() > 1 && 2 * levels.size() <= changes.size() && steps_up && nearly_all) {
+    return fails("rounds the elements to a few levels", true);
+  }
+  const bool round_number = changes.size() == 1 && changes[0].after == std::round(changes[0].after);
+  if (round_number || (levels.size() <= 2 && changes.size() > levels.size())) {
+    return fails(fmt::format("sets {} element{} to a fixed value", changes.size(), changes.size() == 1 ? "" : "s"));
+  }
+  if (const auto slope = common_slope(changes, tolerance)) {
+    if (std::abs(*slope - 1) <= 50 * tolerance) return {.verdict = Verdict::pass, .evidence = "It adds a constant."};
+    return fails(fmt::format("scales {} elements by {:.4g}", changes.size(), *slope));
+  }
+  if (is_curve(changes)) return fails(fmt::format("replaces {} elements by a function of themselves", changes.size()));
+  return {.evidence = "the trace does not show how the new values depend on the old ones"};
+}
+
+}  // namespace gradsan::check

@@ -1,0 +1,38 @@
+// What the check must know about ATen ops beyond their values and derivatives.
+#pragma once
+
+#include <string_view>
+
+#include "analyzers/trace/events.hpp"
+
+namespace gradsan::check {
+
+// The name of the form that writes nothing: `add` for `add_`.
+std::string_view functional_name(const trace::Def& def);
+
+// The argument called `name`, or null.
+const trace::Arg* argument(const trace::Def& def, const std::vector<trace::Arg>& args, std::string_view name);
+
+// Whether this call draws random numbers. Attention is tagged as random even without dropout.
+bool draws_randomly(const trace::Def& def, const std::vector<trace::Arg>& args);
+
+// Whether its backward is, on purpose or at some points, not the derivative of its forward.
+bool has_kink(const trace::Def& def, const std::vector<trace::Arg>& args);
+
+// These take a functional name.
+bool changes_only_layout(std::string_view name);
+bool ignores_values(std::string_view name);  // it uses only the shapes of its operands
+bool compares(std::string_view name);
+bool jumps(std::string_view name);      // its derivative is zero wherever it exists
+bool rounds(std::string_view name);     // it jumps between whole numbers
+bool saturates(std::string_view name);  // its backward subtracts numbers near one
+bool multiplies_matrices(std::string_view name);
+
+// For an op that returns values and the indices that it chose them by: along the argument `dim` (0), or over
+// so many trailing dimensions. Else -1.
+int selects_over(std::string_view name);
+
+// Half the distance from one to the next number of this type; 0 for integers.
+double roundoff(std::string_view dtype);
+
+}  // namespace gradsan::check

@@ -1,0 +1,272 @@
+// A whole backward pass: from its leaves to its roots, divided at the steps whose outputs are given.
+#include <algorithm>
+
+#include "analyzers/check/op_traits.hpp"
+#include "analyzers/check/planner.hpp"
+#include "gradsan/ops.hpp"
+
+namespace gradsan::check {
+namespace {
+
+using Link = Operand::Link;
+using Role = Pass::Role;
+using When = Values::When;
+
+class PassPlanner : Planner {
+ public:
+  PassPlanner(const Pass& pass, const trace::Tables& tables, Values& values, const std::set<Origin>& follow)
+      : Planner(pass, tables, values, Choices::recorded), follow_(follow) {}
+
+  Program plan() {
+    add_inputs();
+    std::vector<const Operand*> wanted;
+    for (const Operand& root : pass_.roots) wanted.push_back(&root);
+    for (const Pass::Hook& hook : pass_.hooks) wanted.push_back(&hook.tensor);
+    emit_sources(wanted);
+    for (std::size_t i = 0; i < pass_.roots.size(); ++i) add_root(i);
+    for (const Pass::Hook& hook : pass_.hooks) add_hook(hook);
+    for (const auto& [key, gradient] : pass_.gradients) {
+      if (gradient.role == Role::leaf && !leaves_.contains(gradient.of)) add_stray(gradient);
+    }
+    return finish();
+  }
+
+ private:
+  // The gradient by a tensor that is no leaf is that by a zero which is added wherever it is read.
+  struct Tap {
+    const Operand* input = nullptr;
+    std::size_t slot = 0;
+  };
+
+  bool followed(const std::vector<Origin>& origins) const {
+    return std::ranges::any_of(origins, [&](const Origin& origin) { return follow_.contains(origin); });
+  }
+  bool followed_write(const Step& step) const {
+    return step.kind != Step::Kind::patch && !is_given(step, tables_) &&
+           follow_.contains({Origin::Kind::write, step.site});
+  }
+  bool is_leaf(const Operand& operand) const {
+    if (!operand.leaf || (operand.link == Link::hidden && followed(operand.origins))) return false;
+    return operand.link != Link::computed || leaves_.contains(operand.leaf->tensor) ||
+           pass_.gradient(Role::leaf, operand.leaf->tensor, 0) != nullptr;
+  }
+  const trace::Gradient* outgoing(const Step& step, std::size_t operand) const {
+    return step.in[operand].tracked() ? pass_.gradient(Role::outgoing, step.id, operand) : nullptr;
+  }
+
+  bool follows(const Operand& operand) const override {
+    return operand.link == Link::hidden ? followed(operand.origins) : !is_leaf(operand);
+  }
+
+  std::vector<const Operand*> operands(const Step& step) const override {
+    std::vector<const Operand*> needed;
+    const bool given = is_given(step, tables_);
+    for (std::size_t i = 0; i < step.in.size(); ++i) {
+      const bool overwritten = std::ranges::count(step.into, i) > 0;
+      if (step.unrecorded ? i == *step.unrecorded || followed_write(step)
+                          : !given || overwritten || outgoing(step, i) != nullptr) {
+        needed.push_back(&step.in[i]);
+      }
+    }
+    return needed;
+  }
+
+  Read read(const Operand& operand) override {
+    const bool through_cut = operand.link == Link::hidden && operand.hidden_leaf && followed(operand.origins);
+    Read result;
+    if (through_cut || is_leaf(operand)) {
+      const TensorRef& leaf = through_cut ? *operand.hidden_leaf : *operand.leaf;
+      result = {variable(operand.moment, When::before, operand.ref, leaf_target(leaf), leaf.offset),
+                geometry(operand.ref), false, through_cut};
+    } else {
+      result = Planner::read(operand);
+    }
+    for (const Tap& tap : taps_) {
+      if (reaches(operand, tap)) result = add_tap(result, tap, operand.ref);
+    }
+    return result;
+  }
+
+  void emit(const Step& step) override {
+    if (step.unrecorded) {
+      emit_unrecorded(step);
+      return;
+    }
+    for (const Operand& operand : step.in) program_.origins.insert(operand.origins.begin(), operand.origins.end());
+    if (is_given(step, tables_)) {
+      emit_given(step);
+    } else {
+      emit_plain(step);
+    }
+  }
+
+  void emit_unrecorded(const Step& step) {
+    program_.origins.insert({Origin::Kind::write, step.site, step.id});
+    if (followed_write(step)) {
+      emit_plain(step).followed_write = true;
+      return;
+    }
+    Instruction instruction{.kind = Instruction::Kind::patch, .step = &step, .in = {read(step.in[*step.unrecorded])}};
+    const TensorRef& out = step.out[0];
+    if (step.kind == Step::Kind::copy) {
+      if (layout(out).sizes != instruction.in[0].geometry.sizes) throw Unverifiable("`.data` is given another shape");
+      instruction.kind = Instruction::Kind::copy;
+      instruction.anchors = {values_.load(recorded(step.id, When::after, out), out)};
+      instruction.out = {{}};
+    } else {
+      for (const trace::Value* value : values_.after(step.id, out.storage)) {
+        instruction.patches.emplace_back(values_.geometry(*value, layout(out)), values_.load(*value, layout(out)));
+      }
+      if (instruction.patches.empty() && layout(out).numel > 0) throw Unverifiable("the trace lacks what it wrote");
+      instruction.in[0].geometry = program_.slots[instruction.in[0].slot].geometry.flattened();
+      instruction.out = {{.into = 0}};
+    }
+    append(std::move(instruction));
+  }
+
+  void emit_given(const Step& step) {
+    note_blindness(step);
+    for (std::size_t i = 0; i < step.in.size(); ++i) {
+      if (const trace::Gradient* gradient = outgoing(step, i)) {
+        program_.seeds.push_back({read(step.in[i]), values_.load(*gradient)});
+      }
+    }
+    for (std::size_t i = 0; i < step.out.size(); ++i) {
+      const TensorRef& out = step.out[i];
+      if (!layout(out).floating && i > 0) continue;
+      std::size_t target = SIZE_MAX;
+      if (const trace::Gradient* incoming = pass_.gradient(Role::incoming, step.id, i)) {
+        target = add_target(Target::Kind::output, out, &step, i);
+        program_.targets[target].recorded = {{incoming, program_.targets[target].geometry}};
+      }
+      const std::size_t slot = variable(step.id, When::after, out, target, out.offset);
+      define(step, i, step.into[i] == Step::fresh ? slot : merge(step, i, slot));
+    }
+  }
+
+  void note_blindness(const Step& step) {
+    const std::string name = step.body ? step.body->name : tables_.defs[step.def].name;
+    if (name.starts_with("bernoulli")) return;
+    const bool ran = pass_.ran.contains(step.id);
+    if (ran && pass_.gradient(Role::incoming, step.id, 0) == nullptr && step.out.size() == 1) {
+      program_.doubt = "the trace lacks the gradients around `" + name + "`";
+    }
+    if (follow_.empty()) return;
+    const auto loses = [&](const Operand& operand) {
+      if (operand.link == Link::hidden) return followed(operand.origins);
+      return !ran && std::ranges::any_of(leaves_behind(operand), [&](const TensorRef& leaf) {
+        return pass_.gradient(Role::leaf, leaf.tensor, 0) != nullptr;
+      });
+    };
+    if (std::ranges::any_of(step.in, loses)) program_.blind = "the value passes through `" + name + "`";
+  }
+
+  // Writes a given output into the operand that it replaces.
+  std::size_t merge(const Step& step, std::size_t output, std::size_t given) {
+    const Read old = read(step.in[step.into[output]]);
+    const std::size_t slot = add_slot(program_.slots[old.slot].geometry.flattened(), step.out[output]);
+    program_.instructions.push_back({.kind = Instruction::Kind::copy,
+                                     .step = &step,
+                                     .in = {old, {given, old.geometry}},
+                                     .out = {{slot, old.geometry, 0}}});
+    return slot;
+  }
+
+  // SIZE_MAX for a leaf whose gradient the pass does not ask for.
+  std::size_t leaf_target(const TensorRef& leaf) {
+    const auto found = leaves_.find(leaf.tensor);
+    if (found != leaves_.end()) return found->second;
+    if (!pass_.inputs.empty()) return SIZE_MAX;
+    return add_leaf(leaf, pass_.gradient(Role::leaf, leaf.tensor, 0));
+  }
+
+  std::size_t add_leaf(const TensorRef& leaf, const trace::Gradient* gradient) {
+    const std::size_t index = leaves_[leaf.tensor] = add_target(Target::Kind::leaf, leaf, nullptr, 0);
+    Target& target = program_.targets[index];
+    if (gradient != nullptr) target.recorded = {{gradient, target.geometry}};
+    return index;
+  }
+
+  // A leaf that the replay does not reach must have received zeros.
+  void add_stray(const trace::Gradient& gradient) {
+    add_leaf({.tensor = gradient.of, .layout = gradient.layout}, &gradient);
+  }
+
+  void add_inputs() {
+    for (std::size_t i = 0; i < pass_.inputs.size(); ++i) {
+      const Operand& input = pass_.inputs[i];
+      const trace::Gradient* gradient = pass_.event.returns ? pass_.gradient(Role::input, 0, i)
+                                                            : pass_.gradient(Role::leaf, input.ref.tensor, 0);
+      if (input.leaf && input.ref.base == 0) {
+        if (!leaves_.contains(input.ref.tensor)) add_leaf(input.ref, gradient);
+      } else if (gradient != nullptr) {
+        if (input.ref.base != 0) program_.doubt = "it differentiates by a view";
+        const std::size_t target = add_target(Target::Kind::input, input.ref, nullptr, i);
+        program_.targets[target].recorded = {{gradient, program_.targets[target].geometry}};
+        const Geometry place = geometry(input.ref).flattened();
+        taps_.push_back({&input, add_slot(place, input.ref, zeros(place.sizes))});
+        add_variable({taps_.back().slot, target, 0});
+      }
+    }
+  }
+
+  bool reaches(const Operand& operand, const Tap& tap) const {
+    const Operand& input = *tap.input;
+    return operand.tracked() && operand.ref.storage == input.ref.storage && operand.source.step == input.source.step &&
+           program_.slots[tap.slot].geometry.covers(geometry(operand.ref)) &&
+           (input.ref.base == 0 || std::ranges::count(operand.views, input.ref.tensor) > 0);
+  }
+
+  Read add_tap(const Read& plain, const Tap& tap, const TensorRef& ref) {
+    const std::size_t slot = add_slot(plain.geometry, ref);
+    program_.instructions.push_back({.kind = Instruction::Kind::add,
+                                     .in = {plain, {tap.slot, plain.geometry}},
+                                     .out = {{slot, plain.geometry}}});
+    return {slot, plain.geometry};
+  }
+
+  // A gradient that enters at a leaf needs no replay: it is taken off the recorded one.
+  void enter_at_leaf(const Operand& operand, const trace::Gradient& gradient, double factor) {
+    const std::size_t target = leaf_target(*operand.leaf);
+    if (target == SIZE_MAX) return;
+    const Geometry place = Geometry::of(layout(operand.ref), operand.ref.offset - operand.leaf->offset);
+    program_.targets[target].recorded.push_back({&gradient, place, -factor});
+  }
+
+  void add_root(std::size_t index) {
+    const Operand& root = pass_.roots[index];
+    const trace::Gradient* seed = pass_.gradient(Role::seed, 0, index);
+    if (seed == nullptr) throw Unverifiable("the trace lacks the gradient that the pass started from");
+    if (root.leaf && root.link != Link::computed) {
+      enter_at_leaf(root, *seed, 1);
+    } else {
+      program_.seeds.push_back({read(root), values_.load(*seed), pass_.gradient(Role::root, 0, index)});
+    }
+  }
+
+  // What a hook adds to a gradient is a seed of its own.
+  void add_hook(const Pass::Hook& hook) {
+    const trace::Gradient* before = pass_.gradient(Role::before, hook.id, 0);
+    const trace::Gradient* after = pass_.gradient(Role::after, hook.id, 0);
+    if (before == nullptr || after == nullptr || !hook.tensor.tracked()) {
+      program_.doubt = "a hook changes a gradient";
+    } else if (is_leaf(hook.tensor)) {
+      enter_at_leaf(hook.tensor, *after, 1);
+      enter_at_leaf(hook.tensor, *before, -1);
+    } else {
+      program_.seeds.push_back({read(hook.tensor), values_.load(*after) - values_.load(*before)});
+    }
+  }
+
+  const std::set<Origin>& follow_;
+  std::map<Id, std::size_t> leaves_;  // targets by tensor
+  std::vector<Tap> taps_;
+};
+
+}  // namespace
+
+Program plan_pass(const Pass& pass, const trace::Tables& tables, Values& values, const std::set<Origin>& follow) {
+  return PassPlanner(pass, tables, values, follow).plan();
+}
+
+}  // namespace gradsan::check

@@ -1,0 +1,112 @@
+"""The gradient check on PyTorch programs: silent and complete on right gradients, precise on wrong ones."""
+
+import importlib.util
+import re
+import struct
+import json
+from pathlib import Path
+
+import pytest
+
+import gradsan
+
+PROGRAMS = Path(__file__).parents[1] / "programs" / "check"
+MARK = re.compile(r"# (error|note) ([a-z-]+): (.+)$")
+
+
+def test_correct_gradients_are_all_verified(cli):
+    result = cli.json("run", "--steps", "all", PROGRAMS / "correct.py")
+    coverage = result.report["coverage"]
+    assert (result.status, result.findings, coverage["unchecked"]) == (0, [], []), result.stderr
+    assert coverage["replayed"] + coverage["probed"] == coverage["nodes"]
+    assert coverage["checked_passes"] >= 30
+    assert coverage["probed"] >= 2
+
+
+@pytest.fixture(scope="module")
+def wrong_report(cli):
+    return cli.json("run", "--steps", "all", PROGRAMS / "wrong.py").report
+
+
+def test_each_wrong_gradient_is_found_and_described(wrong_report):
+    lines = (PROGRAMS / "wrong.py").read_text().splitlines()
+    marks = {number: found.groups() for number, line in enumerate(lines, 1) if (found := MARK.search(line))}
+    findings = {f["line"]: f for f in wrong_report["findings"] if f["rule"] != "data-harmless"}
+    assert {line: (f["severity"], f["rule"]) for line, f in findings.items()} == {
+        line: mark[:2] for line, mark in marks.items()
+    }
+    for line, (_, _, words) in marks.items():
+        assert words in " ".join([findings[line]["message"], *findings[line]["details"]])
+    assert wrong_report["coverage"]["unchecked"] == []
+
+
+def test_a_mismatch_names_what_is_needed_to_find_it(wrong_report):
+    (finding,) = (f for f in wrong_report["findings"] if "`Scaled`" in f["message"])
+    details = " ".join(finding["details"])
+    gave, should = map(float, re.search(r"gave (\S+) and finite differences give (\S+)\.", details).groups())
+    assert gave / should == pytest.approx(1.001, rel=2e-5)
+    assert "ScaledBackward" in details and "--seed 0" in details
+    assert [name.rpartition(".")[2] for name in sorted(finding["parameters"])] == ["bias", "weight"]
+
+
+@pytest.fixture(scope="module")
+def small_trace(cli, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("small")
+    (folder / "small.py").write_text(
+        "import torch\n"
+        "w = torch.linspace(0.1, 1, 6, dtype=torch.float64).requires_grad_()\n"
+        "h = w.sin()\n"
+        "h.exp().sum().backward()\n"
+    )
+    return cli.record(folder / "small.gradtrace", folder / "small.py")
+
+
+def with_value_scaled(trace, folder, role, factor):
+    """A copy of the trace in which the first element of the gradient event with this role is scaled."""
+    events = map(json.loads, trace.read_text().splitlines())
+    (position,) = (e["pos"] for e in events if e["e"] == "gradient" and e["role"] == role)
+    values = bytearray(Path(f"{trace}.values").read_bytes())
+    struct.pack_into("<d", values, position, struct.unpack_from("<d", values, position)[0] * factor)
+    (folder / trace.name).write_text(trace.read_text())
+    (folder / f"{trace.name}.values").write_bytes(values)
+    return folder / trace.name
+
+
+def test_a_wrong_built_in_op_is_blamed_on_its_line(cli, small_trace, tmp_path):
+    result = cli.json("check", with_value_scaled(small_trace, tmp_path, "leaf", 1.5))
+    assert result.findings == [("gradient-mismatch", 3)]
+    assert "`sin`" in result.report["findings"][0]["message"]
+
+
+def test_a_replay_that_leaves_the_run_is_unchecked_and_no_finding(cli, small_trace, tmp_path):
+    result = cli.json("check", with_value_scaled(small_trace, tmp_path, "root", 1.5))
+    assert (result.status, result.findings, result.report["coverage"]["checked_passes"]) == (1, [], 0)
+    assert "other values than the run" in result.report["coverage"]["unchecked"][0]["reason"]
+
+
+def sweep(fault, seeds):
+    spec = importlib.util.spec_from_file_location("million", PROGRAMS / "million.py")
+    million = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(million)
+    lines = (PROGRAMS / "million.py").read_text().splitlines()
+    (culprit,) = (number for number, line in enumerate(lines, 1) if "the culprit" in line)
+    for seed in seeds:
+        step = million.make_step(fault, seed)
+        with gradsan.watch(seed=seed, show=False) as report:
+            step()
+        found = [(finding.rule, finding.line) for finding in report.findings]
+        assert found == ([] if fault == "none" else [("gradient-mismatch", culprit)]), f"seed {seed}: {report}"
+        assert (report.coverage.checked_passes, report.coverage.unchecked) == (1, ()), f"seed {seed}: {report}"
+        if fault == "element":
+            assert "[{}, {}]".format(*million.Swish.element) in str(report)
+
+
+@pytest.mark.parametrize("fault", ["none", "scale", "element", "zeros"])
+def test_a_million_parameters(gradsan_bin, fault):
+    sweep(fault, range(2))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "seeds"), [("none", 100), ("scale", 20), ("element", 20), ("zeros", 20)])
+def test_a_million_parameters_for_many_seeds(gradsan_bin, fault, seeds):
+    sweep(fault, range(seeds))
