@@ -23,9 +23,3 @@ install(TARGETS gradsan RUNTIME DESTINATION bin COMPONENT cli)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/python/gradsan DESTINATION ${package_dir} COMPONENT cli
   PATTERN __pycache__ EXCLUDE)
 include(wheel.cmake)
-
-if(NOT TARGET gradsan_engine)
-  file(CONFIGURE OUTPUT no_engine.cpp CONTENT "#include \"engine/registry.hpp\"\nstd::vector<std::string> gradsan::op_names() { return {}; }\n")
-  target_sources(gradsan PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/no_engine.cpp)
-  target_include_directories(gradsan PRIVATE ${PROJECT_SOURCE_DIR}/engine/include)
-endif()

@@ -145,7 +145,7 @@ constexpr Option options[] = {
     {"depth", 0, "N", drawing, Key::none, "Open this many levels of modules",
      [](Settings& s, const Value& v) { s.graph.depth = number(v.text, 0, std::numeric_limits<int>::max()); }},
     {"focus", 0, "WHAT", drawing, Key::none,
-     "Show what surrounds a finding (its number or rule), a module or a parameter",
+     "Show what surrounds a finding (its number or rule), a module (its name or type) or a parameter",
      [](Settings& s, const Value& v) { s.graph.focus = v.text; }},
     {"pass", 0, "N", drawing, Key::none, "Draw this backward pass (default: that of the first finding)",
      [](Settings& s, const Value& v) { s.graph.pass = number(v.text, 1); }},

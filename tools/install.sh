@@ -8,9 +8,8 @@ lint_packages=(clang-format-19 clang-tidy-19 shellcheck)
 # Ubuntu has Chromium only as a snap. Without a browser, the tests of the HTML page are skipped.
 if grep -qs '^ID=debian' /etc/os-release; then test_packages+=(chromium); fi
 
-newest_torch=2.14
-test_requirements=(numpy pytest pytest-xdist pytest-cov scikit-build-core)
-test_modules=(numpy pytest xdist pytest_cov scikit_build_core)
+test_requirements=(numpy pytest pytest-xdist pytest-cov scikit-build-core ipykernel jsonschema playwright)
+test_modules=(numpy pytest xdist pytest_cov scikit_build_core ipykernel jsonschema playwright)
 # A newer linter has new opinions, so these are pinned. mypy reads pytest's types for the plugin.
 tool_requirements=(ruff==0.17.8 mypy==2.5.0 pytest==9.1.1)
 
@@ -49,11 +48,14 @@ has_modules() {
     "$1" -c 'import importlib.util, sys; sys.exit(not all(map(importlib.util.find_spec, sys.argv[1:])))' "${@:2}"
 }
 
+# pip_install FOLDER REQUIREMENT...
+pip_install() { PIP_ROOT_USER_ACTION=ignore "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}"; }
+
 # make_venv FOLDER REQUIREMENT...
 make_venv() {
   has_modules python3 ensurepip || need_packages python3 python3-venv
   python3 -m venv --clear "$1"
-  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${@:2}"
+  pip_install "$@"
 }
 
 # make_environment FOLDER PYTHON_VERSION TORCH_VERSION PACKAGE...
@@ -77,7 +79,12 @@ borrow_environment() {
   make_venv "$1" pip
   python3 -c 'import sys; print(*filter(None, sys.path), sep="\n")' \
     >"$("$1/bin/python" -c 'import site; print(site.getsitepackages()[0])')/borrowed.pth"
-  "$1/bin/python" -m pip install --quiet --disable-pip-version-check "${test_requirements[@]}"
+  pip_install "$1" "${test_requirements[@]}"
+}
+
+make_test_environment() {
+  make_environment "$1" 3.13 2.14 numpy
+  pip_install "$1" "${test_requirements[@]}"
 }
 
 # provide VARIABLE FOLDER COMMAND...: unless VARIABLE names a Python, sets it to that of FOLDER, which
@@ -103,7 +110,7 @@ need_python() {
     fi
     provide GRADSAN_PYTHON .venv/borrowed borrow_environment
   else
-    provide GRADSAN_PYTHON .venv/newest make_environment 3.13 $newest_torch "${test_requirements[@]}"
+    provide GRADSAN_PYTHON .venv/newest make_test_environment
   fi
 }
 

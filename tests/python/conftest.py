@@ -17,6 +17,8 @@ from pathlib import Path
 
 import pytest
 
+from stored_project import Project
+
 ROOT = Path(__file__).resolve().parents[2]
 BUILD_DIR = Path(os.environ.get("GRADSAN_BUILD_DIR", ROOT / "build")).resolve()
 
@@ -113,6 +115,11 @@ def gradsan_bin():
 @pytest.fixture(scope="session")
 def cli(gradsan_bin):
     return Gradsan(gradsan_bin)
+
+
+@pytest.fixture
+def project(cli, tmp_path):
+    return Project(tmp_path / "project", cli)
 
 
 def python_from(variable):
