@@ -196,7 +196,7 @@ class GraphBreak : public Check {
       const bool never_stepped =
           live.steps == 0 && any_gradient && (leaf.optimizer != 0 || live.optimizers.empty());
       if (context.explained_leaves.contains(leaf.id)) return;
-      if (is_starved(leaf) || (unreached && never_stepped)) starved.insert(leaf.id);
+      if (is_starved(live, leaf) || (unreached && never_stepped)) starved.insert(leaf.id);
     });
     return starved;
   }

@@ -31,7 +31,8 @@ class MissingGradient : public Check {
   void on(const trace::Step& step) {
     for (const auto& [id, storage] : step.grads) {
       const Leaf* leaf = live.leaves.find(id);
-      if (leaf != nullptr && leaf->replaced_by != 0) stepped_after_replacement_.insert(id);
+      if (const Leaf* successor = leaf == nullptr ? nullptr : successor_of(live, *leaf))
+        stepped_since_[id] = successor->id;
     }
   }
 
@@ -46,7 +47,7 @@ class MissingGradient : public Check {
       if (context.explained_leaves.contains(leaf.id)) return;
       if (was_replaced(leaf)) {
         replaced[leaf.replaced_site].insert(leaf.id);
-      } else if (is_starved(leaf) && !dropped_by_a_backward(leaf)) {
+      } else if (is_starved(live, leaf) && !dropped_by_a_backward(leaf)) {
         starved.insert(leaf.id);
       } else if (leaf.optimizer != 0 && live.optimizers[leaf.optimizer].steps == 0 && is_unapplied(leaf) &&
                  !leaf.stepped) {
@@ -55,7 +56,7 @@ class MissingGradient : public Check {
     });
     for (const auto& [site, leaves] : replaced) add_replaced(site, leaves);
     for (const auto& [optimizer, leaves] : idle) add_idle(live.optimizers[optimizer], leaves);
-    const std::set<Id> orphans = find_orphans(!replaced.empty());
+    const std::set<Id> orphans = find_orphans();
     if (are_twins(starved, orphans)) return add_twins(starved, orphans);
     if (!starved.empty()) add_starved(starved);
     if (!orphans.empty()) add_orphans(orphans);
@@ -65,9 +66,9 @@ class MissingGradient : public Check {
   const Leaf& first_of(const std::set<Id>& leaves) const { return *live.leaves.find(*leaves.begin()); }
 
   bool was_replaced(const Leaf& leaf) const {
-    const Leaf* successor = live.leaves.find(leaf.replaced_by);
-    return stepped_after_replacement_.contains(leaf.id) && leaf.last_pass == leaf.replaced_in &&
-           successor != nullptr && successor->optimizer == 0;
+    const auto stepped = stepped_since_.find(leaf.id);
+    const Leaf* successor = successor_of(live, leaf);
+    return successor != nullptr && stepped != stepped_since_.end() && stepped->second == successor->id;
   }
 
   // A custom backward that returns `None` for it is a mismatch, and is reported as one.
@@ -77,16 +78,12 @@ class MissingGradient : public Check {
            });
   }
 
-  static bool is_unapplied(const Leaf& leaf) {
-    return leaf.rounds > 0 && !leaf.updated && !leaf.asked_for && !leaf.grad_read;
-  }
-
-  std::set<Id> find_orphans(bool any_replaced) const {
+  std::set<Id> find_orphans() const {
     std::map<Id, std::set<Id>> by_site;
     std::map<Id, std::set<std::uint32_t>> rounds;
     std::set<Id> successor_sites;
     live.leaves.for_each([&](const Leaf& leaf) {
-      const Leaf* successor = any_replaced ? live.leaves.find(leaf.replaced_by) : nullptr;
+      const Leaf* successor = was_replaced(leaf) ? successor_of(live, leaf) : nullptr;
       if (successor != nullptr) successor_sites.insert(successor->made_site);
       if (leaf.optimizer != 0 || !is_unapplied(leaf)) return;
       // A program that optimizes only an input, as an attack or a style transfer does, means to train no
@@ -151,7 +148,7 @@ class MissingGradient : public Check {
 
   void add_replaced(Id site, const std::set<Id>& leaves) {
     std::set<Id> successors;
-    for (const Id id : leaves) successors.insert(live.leaves.find(id)->replaced_by);
+    for (const Id id : leaves) successors.insert(successor_of(live, *live.leaves.find(id))->id);
     Finding& finding = open(site, successors, false);
     finding.message = subject(finding, "is replaced after the optimizer took it, so the new tensor is",
                               "are replaced after the optimizer took them, so the new tensors are") +
@@ -244,8 +241,8 @@ class MissingGradient : public Check {
     }
   }
 
-  std::map<Id, Id> used_inside_;  // by leaf, the site of a Function
-  std::set<Id> stepped_after_replacement_;
+  std::map<Id, Id> used_inside_;    // by leaf, the site of a Function
+  std::map<Id, Id> stepped_since_;  // by leaf, the successor that it had when its optimizer stepped
   mutable std::map<Id, bool> trains_;
   bool trains_modules_ = false;
 };

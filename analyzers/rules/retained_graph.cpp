@@ -96,6 +96,7 @@ class RetainedGraph : public Check {
   void find_keepers() {
     std::unordered_set<Id> used;
     live.nodes.for_each([&](const NodeState& node) { used.insert(node.next.begin(), node.next.end()); });
+    std::unordered_map<Id, std::size_t> depths;
     Keepers stored;
     Keepers chains;
     Keepers tops;
@@ -107,24 +108,36 @@ class RetainedGraph : public Check {
     };
     live.nodes.for_each([&](const NodeState& node) {
       if (node.leaf != 0) return;
-      const auto is_older = [&](Id id) {
-        const NodeState* next = live.nodes.find(id);
-        return next != nullptr && next->leaf == 0 &&
-               next->round + 2 * live.optimizers.size() + 2 > node.round && next->round < node.round;
-      };
-      if (std::ranges::any_of(node.next, is_older)) count(chains[node.origin.site], node, true);
+      if (extends_chain(node, depths)) count(chains[node.origin.site], node, true);
       if (used.contains(node.id)) return;
       const auto kept = kept_.find(node.id);
       if (kept != kept_.end()) count(stored[kept->second], node, false);
       count(tops[node.origin.site], node, false);
     });
     keepers_.clear();
-    take_best(chains);
+    const auto is_long = [&](const auto& entry) { return entry.second + 1 >= least_at_end; };
+    if (std::ranges::any_of(depths, is_long)) take_best(chains);
     // The recorder may show the storing line for only some steps, so it stands for the site of the value.
     for (auto& [site, keeper] : stored) {
       if (tops[keeper.origin.site].rounds.size() >= 3) keepers_.try_emplace(site, std::move(keeper));
     }
     if (keepers_.empty()) take_best(tops);
+  }
+
+  // A node's depth is the most rounds that a path from it goes back. Nodes come in the order of their making.
+  bool extends_chain(const NodeState& node, std::unordered_map<Id, std::size_t>& depths) const {
+    std::size_t within = 0;
+    std::size_t across = 0;
+    for (const Id id : node.next) {
+      const NodeState* next = live.nodes.find(id);
+      if (next == nullptr || next->leaf != 0) continue;
+      const auto known = depths.find(id);
+      const std::size_t depth = known == depths.end() ? 0 : known->second;
+      if (next->round == node.round) within = std::max(within, depth);
+      if (next->round != node.round) across = std::max(across, depth + 1);
+    }
+    if (within + across > 0) depths[node.id] = std::max(within, across);
+    return across > within;
   }
 
   void take_best(Keepers& candidates) {

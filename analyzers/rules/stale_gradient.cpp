@@ -1,4 +1,4 @@
-#include "analyzers/rules/rule.hpp"
+#include "analyzers/rules/starved.hpp"
 
 namespace gradsan::rules {
 namespace {
@@ -57,6 +57,8 @@ class StaleGradient : public Check {
   void on(const trace::Step& step) {
     if (live.stepping.size() > 1) return;
     step_ = step;
+    pass_.excused = true;  // it was for this optimizer, whatever it left with others
+
     ++step_number_;
     judge_step();
   }
@@ -125,7 +127,7 @@ class StaleGradient : public Check {
     for (const auto& [id, storage] : step_.grads) {
       const Leaf* leaf = live.leaves.find(id);
       Gradient* gradient = gradients_.find(id);
-      if (leaf == nullptr || gradient == nullptr || leaf->replaced_by != 0) continue;
+      if (leaf == nullptr || gradient == nullptr || successor_of(live, *leaf) != nullptr) continue;
       any_fresh |= gradient->fresh;
       if (gradient->cleared_site != 0) emptied_site_ = gradient->cleared_site;
       if (gradient->cleared_site != 0 || wasted_site_ != 0) emptied_.insert(id);

@@ -5,10 +5,23 @@
 
 namespace gradsan::rules {
 
+inline bool is_unapplied(const Leaf& leaf) {
+  return leaf.rounds > 0 && !leaf.updated && !leaf.asked_for && !leaf.grad_read;
+}
+
+// The leaf that has got the gradients since this one stopped getting any, if no optimizer knows it. A copy
+// that is made anew for each pass, of a parameter that never had a gradient, is a cut and no replacement.
+inline const Leaf* successor_of(const state::Live& live, const Leaf& leaf) {
+  const Leaf* next = live.leaves.find(leaf.replaced_by != 0 ? leaf.replaced_by : leaf.copied_to);
+  if (next == nullptr || next->optimizer != 0 || leaf.last_pass != leaf.replaced_in) return nullptr;
+  const bool took_over = is_unapplied(*next) && (leaf.had_gradient || next->rounds > 1);
+  return leaf.replaced_by != 0 || took_over ? next : nullptr;
+}
+
 // Those that an optimizer holds, that required grad when it stepped, and that nothing has replaced.
-inline bool is_starved(const Leaf& leaf) {
+inline bool is_starved(const state::Live& live, const Leaf& leaf) {
   if (leaf.optimizer == 0 || leaf.had_gradient || leaf.last_pass != 0 || leaf.replaced_by != 0) return false;
-  return leaf.stepped;
+  return leaf.stepped && successor_of(live, leaf) == nullptr;
 }
 
 // "In no pass" is only a note if the trace may lack the passes that would have trained the leaf.

@@ -124,7 +124,9 @@ struct Leaf {
   Id made_at = 0;
   Id optimizer = 0;       // the last that took it
   Id optimizer_site = 0;  // where it did
-  Id replaced_by = 0;
+  Id replaced_by = 0;     // in its module
+  Id copied_to = 0;       // the first leaf made from it since its last pass
+
   Id replaced_site = 0;
   Id last_pass = 0;    // the last outermost one that gave it a gradient
   Id replaced_in = 0;  // `last_pass` when it was replaced
@@ -139,6 +141,7 @@ struct Leaf {
   bool grad_read = false;  // by the program, outside any optimizer
   bool asked_for = false;  // as one of the `inputs` of a pass
   bool behind_cut = false;
+  bool is_copy = false;
 };
 
 struct OptimizerState {

@@ -60,17 +60,15 @@ Set Provenance::as_state(Set set) {
 
 Set Provenance::marks_of(const trace::TensorRef& t) {
   if (!any_marks_) return 0;
-  if (t.on_leaf()) {
-    const Leaf* leaf = live_.leaves.find(t.root());
-    if (leaf != nullptr && leaf->optimizer != 0) {
-      const Storage* storage = live_.storages.find(t.storage);
-      return storage == nullptr ? 0 : as_state(aged(storage->taint, false));
-    }
-  }
-  const View* view = live_.views.find(t.tensor);
-  if (view != nullptr && view->alias_site != 0) return aged(view->taint, t.computed());
   const Storage* storage = live_.storages.find(t.storage);
-  return storage == nullptr ? 0 : aged(storage->taint, t.computed());
+  if (storage == nullptr) return 0;
+  const View* view = storage->views == nullptr ? nullptr : live_.views.find(t.tensor);
+  const Taint& taint = view != nullptr && view->alias_site != 0 ? view->taint : storage->taint;
+  if (t.computed()) return taint.marks;
+  if (taint.marks == 0 && storage->taint.marks == 0) return 0;
+  const Leaf* leaf = t.on_leaf() ? live_.leaves.find(t.root()) : nullptr;
+  if (leaf != nullptr && leaf->optimizer != 0) return as_state(aged(storage->taint, false));
+  return live_.in_module(t.root()) ? as_state(aged(taint, false)) : aged(taint, false);
 }
 
 void Provenance::add_marks(const trace::TensorRef& t, Set marks, bool replace) {
@@ -92,6 +90,7 @@ void Provenance::add_leaf(Place& place, Id id) {
 // A site sees the same leaves again and again. So past an allowance that grows with the trace, only its
 // executions 1, 2, 4, 8, … walk the graph, which keeps a cut in every step of a deep graph linear.
 void Provenance::collect_leaves(Place& place, const trace::TensorRef& t) {
+  place.last_leaf = t.on_leaf() ? t.root() : 0;
   if (t.on_leaf()) return add_leaf(place, t.root());
   const NodeState* source = live_.node_of(t);
   if (source == nullptr) return;
@@ -219,6 +218,24 @@ void Provenance::on(const trace::FunctionEnd& end) {
     add_marks(out, marks, false);
     // The Function's own backward accounts for what it wrote into its results.
     if (Storage* storage = live_.storages.find(out.storage)) storage->hidden_writes.clear();
+  }
+}
+
+// A new leaf made from one parameter, in its shape, may be meant to take its place.
+void Provenance::on(const trace::Parameter& parameter) {
+  const std::vector<std::int64_t>& sizes = live_.tables.layouts[parameter.t.layout].sizes;
+  for (const Mark mark : sets[marks_of(parameter.t)]) {
+    Leaf* old = live_.leaves.find(places[mark.place].last_leaf);
+    if (old == nullptr || old->optimizer == 0 || old->id == parameter.t.tensor || old->replaced_by != 0)
+      continue;
+    if (live_.tables.layouts[old->layout].sizes != sizes ||
+        (old->copied_to != 0 && old->replaced_in == old->last_pass))
+      continue;
+    if (Leaf* earlier = live_.leaves.find(old->copied_to)) earlier->is_copy = false;
+    live_.leaves[parameter.t.tensor].is_copy = true;
+    old->copied_to = parameter.t.tensor;
+    old->replaced_site = parameter.site;
+    old->replaced_in = old->last_pass;
   }
 }
 

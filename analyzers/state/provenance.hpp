@@ -32,6 +32,7 @@ struct Place {
 
   std::unordered_set<Id> leaves;  // that the values depend on
   std::size_t leaves_kept = 0;    // how many there were after the dead ones were last removed
+  Id last_leaf = 0;               // if the last value was one
   bool from_computed = false;
   bool from_spent = false;  // some value came from a graph that had had its pass
   bool in_function = false;
@@ -90,6 +91,7 @@ class Provenance {
   void on(const trace::Assign& assign);
   void on(const Overwrite& event);
   void on(const trace::Backward& backward);
+  void on(const trace::Parameter& parameter);
 
   MarkSets::Set marks_of(const trace::TensorRef& t);
   Place& place_at(Place::Kind kind, const Origin& origin);
