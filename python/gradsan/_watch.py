@@ -75,17 +75,15 @@ def start(
         seed=seed,
         ops=_program.replayed_ops(),
     )
-    from gradsan._bound_early import intercepted  # imports torch
+    recording = _recorder.start(options)
 
     def stop(_type: object, error: BaseException | None, _traceback: object) -> None:
         # An exit, an interrupt or a skipped test is no failure of the watched code.
         recording.stop(int(isinstance(error, Exception)), error)
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(intercepted())
-        recording = _recorder.start(options)
-        stack.push(stop)
-        return stack.pop_all()
+    stack = contextlib.ExitStack()
+    stack.push(stop)
+    return stack
 
 
 def _require_count(name: str, value: object, least: int) -> None:

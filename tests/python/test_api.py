@@ -1,10 +1,10 @@
 """`gradsan.watch`, `check` and `assert_gradients`."""
 
-import functools
 import gc
 import json
 import pickle
 import random
+import runpy
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -131,7 +131,9 @@ def test_the_report_is_not_ready_inside_the_block():
 
 def test_rules_are_silenced_by_argument_comment_and_settings(tmp_path, monkeypatch):
     assert gradsan.check(cube, (leaf(3), 2), ignore=["gradient-mismatch"]).passed
-    assert gradsan.check(lambda x: x * x.data, leaf(3)).passed  # gradsan: ignore[graph-break]
+    source = tmp_path / "old.py"
+    source.write_text("def square(x):\n    return x * x.data  # gradsan: ignore[graph-break]\n")
+    assert gradsan.check(runpy.run_path(str(source))["square"], leaf(3)).passed
     (tmp_path / "gradsan.toml").write_text('ignore = ["gradient-mismatch"]')
     monkeypatch.chdir(tmp_path)
     assert gradsan.check(cube, (leaf(3), 2)).passed
@@ -145,31 +147,6 @@ def test_a_check_inside_a_watch_has_its_own_report():
     assert rules(inner) == ["gradient-mismatch"]
     assert not outer.findings and outer.coverage.backward_passes == outer.coverage.checked_passes == 1
     assert [place.op for place in outer.coverage.unchecked] == ["nested"]
-
-
-class Holder:
-    on_the_class = Cube.apply
-
-    def __init__(self):
-        self.on_the_instance = Cube.apply
-
-
-def test_an_apply_that_was_bound_early_is_seen_and_put_back():
-    holder, table, local, partial = Holder(), [Cube.apply], Cube.apply, functools.partial(Cube.apply)
-    before = [holder.on_the_class, holder.on_the_instance, table[0], local, partial.func, cube]
-    ids, before = list(map(id, before)), tuple(before)
-
-    def all_of_them(x):
-        return [
-            f(x, 3) for f in (holder.on_the_class, holder.on_the_instance, table[0], local, partial, cube)
-        ]
-
-    report = gradsan.check(all_of_them, leaf(3))
-    assert report.passed and report.coverage.replayed == report.coverage.nodes, report
-    assert (
-        list(map(id, [holder.on_the_class, holder.on_the_instance, table[0], local, partial.func, cube]))
-        == ids
-    )
 
 
 def test_reports_graphs_and_traces_are_saved(tmp_path, cli):

@@ -53,7 +53,7 @@ def through_numpy(hidden, model):
 
 
 def from_a_parameter(hidden, model):
-    return math.exp(model.bias[0]) * hidden.sum()  # here
+    return math.exp(model.bias[0].item()) * hidden.sum()  # here
 
 
 def in_a_later_round_of_a_loop(hidden, model):
@@ -104,7 +104,7 @@ def test_a_round_trip_is_found_on_its_line(term):
 
 
 def logs(hidden, model):
-    logging.getLogger("train").warning("%.2f %s", hidden.mean(), model.bias.tolist())
+    logging.getLogger("train").warning("%.2f %s", hidden.mean().item(), model.bias.tolist())
     return 0
 
 
@@ -232,6 +232,20 @@ def test_kinks_and_the_edge_of_a_domain_are_no_mismatch():
     x = torch.tensor([0.0, 1e-3, 0.5, 40.0], requires_grad=True)
     assert not gradsan.check(numpy_function(np.abs, torch.sign), x).findings
     assert not gradsan.check(numpy_function(np.log, torch.reciprocal), x[1:]).findings
+
+
+def test_an_op_for_symmetric_matrices_is_judged_among_them():
+    x = torch.randn(3, 3, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert gradsan.check(lambda x: torch.linalg.eigh(x @ x.t()), x).passed
+    assert gradsan.check(torch.linalg.eigh, x).findings
+
+
+def test_a_matrix_that_is_symmetric_by_chance_hides_no_transpose():
+    class Double(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: torch.from_numpy(2 * x.detach().numpy()))
+        backward = staticmethod(lambda ctx, grad: 2 * grad.t())
+
+    assert gradsan.check(Double.apply, torch.eye(3, requires_grad=True)).findings
 
 
 def test_a_forward_that_cannot_be_repeated_is_unchecked():

@@ -76,6 +76,10 @@ class Call:
             sys.modules["numpy.random"].set_state(self._numpy_random)
         supply = iter(inputs)
         args, kwargs = _map_tensors(self._arguments, lambda _: next(supply).clone())
+        for argument in args:
+            # torch.library's Functions carry the dispatcher's state, which still names the recorder's mode.
+            if isinstance(getattr(argument, "keyset", None), torch._C.DispatchKeySet):
+                argument.keyset = argument.keyset.remove(torch._C.DispatchKey.Python)
         return _tensors_in(self._forward(*args, **kwargs))
 
 
@@ -199,6 +203,24 @@ class _Input:
         finite = self._tensor.double().nan_to_num(0, 0, 0)
         scale = number(finite.square().mean().sqrt()) or 1.0
         self._steps = [scale * step for step in _STEPS.get(self._tensor.dtype, _HALF_STEPS)]
+        self._symmetric = self._assumes_symmetry(finite)
+
+    def _assumes_symmetry(self, matrix: Any) -> bool:
+        """Like `eigh`, which reads one triangle: its gradient holds only among symmetric matrices."""
+        if matrix.dim() < 2 or not 1 < matrix.shape[-1] == matrix.shape[-2]:
+            return False
+        if number((matrix - matrix.mT).norm()) > 1e-4 * number(matrix.norm()):
+            return False
+        noise = torch.randn(matrix.shape, dtype=torch.float64, generator=self.generator)
+        changes = []
+        for direction in (noise.triu(1), noise.tril(-1), noise - noise.mT):
+            pair = self._pair(direction, self._steps[1])
+            changes.append(abs(pair[0] - pair[1]) if pair else math.nan)
+        return min(changes) < 1e-4 * max(changes)
+
+    def _allowed(self, direction: Any) -> Any:
+        shaped = direction.view(self._tensor.shape)
+        return ((shaped + shaped.mT) / 2).flatten() if self._symmetric else direction
 
     def measurements(self) -> Iterator[dict[str, Any]]:
         size = self._tensor.numel()
@@ -212,6 +234,7 @@ class _Input:
             yield self._along(direction, element)
 
     def _along(self, direction: Any, element: int) -> dict[str, Any]:
+        direction = self._allowed(direction)
         steps: list[float] = []
         values: list[float] = []
         for step in self._steps:
@@ -248,6 +271,7 @@ class _Input:
     def _disagreement(self, direction: Any, begin: int, end: int) -> float:
         part = torch.zeros_like(direction)
         part[begin:end] = direction[begin:end]
+        part = self._allowed(part)
         exact = self.objective.precision() == "float64"
         step = self._steps[-2 if exact else 1]
         pair = self._pair(part, step)
