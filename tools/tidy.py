@@ -17,10 +17,14 @@ from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
 LARGEST_BATCH = 40
-# What a file defines at namespace level, as far as the formatter's layout shows it.
+# Options that are gcc's or differ for each file, and would only split batches.
+UNSHARED = ("-O", "-W", "-f", "-DGRADSAN_OP_FILE=")
+# The types, constants and functions at namespace level, as far as the formatter's layout shows them.
 DEFINITION = re.compile(
-    r"^(?:(?:struct|class|enum class|enum|using) (\w+)|\w[\w:<>,&*\[\] ]* (\w+)(?:\[\])?(?:\(| =|\{|;))", re.M
+    r"^(?:struct|class|enum class|enum) (\w+) [{:]|^(?!using|namespace)\w[\w:<>,&* ]* (\w+)(?:\[\])?(?:\(| =|\{|;)",
+    re.M,
 )
+RAW_STRING = re.compile(r'R"(\w*)\(.*?\)\1"', re.S)
 COMPILE_ERROR = re.compile(r"^(.*?):\d+:\d+: error: .*\[clang-diagnostic-error\]$", re.M)
 
 
@@ -36,17 +40,13 @@ def options_by_file(build: Path) -> dict[Path, tuple[str, ...]]:
     for entry in entries:
         words = shlex.split(entry["command"])
         words = words[1 : words.index("-o")]
-        # The optimiser's and the warnings' options are gcc's, and would only split batches.
-        options[Path(entry["file"]).resolve()] = tuple(
-            w for w in words if not w.startswith(("-O", "-W", "-f"))
-        )
+        options[Path(entry["file"]).resolve()] = tuple(w for w in words if not w.startswith(UNSHARED))
     return options
 
 
 def defined_names(file: Path) -> set[str]:
-    return {kind or other for kind, other in DEFINITION.findall(file.read_text(encoding="utf-8"))} - {
-        "namespace"
-    }
+    code = RAW_STRING.sub("", file.read_text(encoding="utf-8"))
+    return {kind or other for kind, other in DEFINITION.findall(code)}
 
 
 def make_batches(files: list[Path], options: dict[Path, tuple[str, ...]]) -> list[Batch]:

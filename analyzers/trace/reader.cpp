@@ -54,6 +54,8 @@ ReadResult read_trace(const std::filesystem::path& path, Tables& tables,
       simdjson::dom::object object;
       if (const auto code = parser.parse(line->data(), line->size(), false).get(object)) {
         if (lines.unterminated() && decoder.has_header()) break;  // the recorder was stopped in mid-line
+        if (line->starts_with("\xFF\xFE") || line->starts_with("\xFE\xFF"))
+          throw Malformed("it is UTF-16, not UTF-8");
         throw Malformed(describe_json_error(code));
       }
       const std::int64_t furthest = decoder.values().end;

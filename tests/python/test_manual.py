@@ -51,7 +51,7 @@ def test_getting_started(project):
     (project.folder / "train.py").write_text(source)
     results = follow(project, "getting-started.md", "train.py")
     assert [result.status for result in results] == [1, 0, 0, 1, 1, 0, 1]
-    assert results[0].stderr.strip() == finding.strip()
+    assert re.fullmatch(".*".join(map(re.escape, finding.split("   …\n"))), results[0].stderr, re.S)
 
     (project.folder / "train.py").write_text(source.replace("probs.data.clamp_(", "probs = probs.clamp("))
     fixed = project("run", "train.py")

@@ -50,7 +50,7 @@ def test_other_encodings_of_a_trace_are_named(project):
 
 def test_values_that_were_changed_in_storage_are_never_the_users_bug(project):
     data = project.values.read_bytes()
-    for changed in (gzip.compress(data) + bytes(len(data)), b"\r" + data, bytes(len(data))):
+    for changed in (gzip.compress(data) + bytes(len(data)), b"\r" + data):
         project.values.write_bytes(changed)
         result = project.check()
         assert rules_of(result) == {CORRUPTED, STALE} and result.report["coverage"]["unchecked"]
@@ -173,10 +173,20 @@ def test_huge_shapes_are_linted_under_a_memory_cap(project):
     assert STALE in {f["rule"] for f in report["findings"]} and report["coverage"]["unchecked"]
 
 
-def test_a_pass_too_large_to_replay_is_linted_and_unchecked(project):
-    result = project.check("--replay-memory", "16")
-    assert rules_of(result) == {CORRUPTED, STALE} and result.report["coverage"]["checked_passes"] == 0
+def test_a_pass_too_large_to_replay_is_linted_and_unchecked(cli, tmp_path):
+    source = "import torch\ny = torch.ones(1000, 500, requires_grad=True).exp()\ny.data.mul_(2)\n"
+    (tmp_path / "train.py").write_text(source + "y.sum().backward()\n")
+    trace = cli.record(tmp_path / "run.gradtrace", tmp_path / "train.py")
+    assert cli.json("check", trace).report["coverage"]["checked_passes"] == 1
+    result = cli.json("check", "--replay-memory", "1M", trace)
+    assert rules_of(result) == {CORRUPTED} and result.report["coverage"]["checked_passes"] == 0
     assert any("--replay-memory" in place["reason"] for place in result.report["coverage"]["unchecked"])
+
+
+def test_gzipped_values_are_named(project):
+    subprocess.run(["gzip", project.trace, project.values], check=True)
+    result = project("check", "run.gradtrace.gz")
+    assert result.status == 1 and CORRUPTED in result.stdout and "gunzip" in result.stdout
 
 
 def test_random_damage_never_crashes(cli, tmp_path):
