@@ -1,5 +1,6 @@
 """What `pytest --gradsan` adds: each test is recorded, and fails with its findings."""
 
+import contextlib
 import hashlib
 import re
 import shutil
@@ -27,6 +28,8 @@ class GradientChecks:
             import torch  # noqa: F401
         except (GradsanError, ImportError) as error:
             raise pytest.UsageError(f"--gradsan: {error}") from None
+        self._config = config
+        self._intercepting = False
         self._strict: bool = config.getoption("gradsan_strict")
         kept = config.getoption("gradsan_traces")
         self._kept = config.invocation_params.dir / kept if kept else None
@@ -37,6 +40,7 @@ class GradientChecks:
         try:
             settings = _settings(item)
             if not settings["skip"]:
+                self._intercept()
                 trace = Trace(None, analysis_options(settings["ignore"], seed=0))
                 recording = start(
                     trace, steps=settings["steps"], probe=settings["probe"], seed=0, name=item.nodeid
@@ -59,6 +63,16 @@ class GradientChecks:
                 raise pytest.fail.Exception(text, pytrace=False)
         finally:
             trace.discard()
+
+    def _intercept(self) -> None:
+        """Once for the session, and only after collection has imported the tests."""
+        if not self._intercepting:
+            from gradsan._bound_early import intercepted
+
+            self._intercepting = True
+            stack = contextlib.ExitStack()
+            stack.enter_context(intercepted())
+            self._config.add_cleanup(stack.close)
 
     def _judge(self, item: pytest.Item, trace: Trace, strict: bool, raised: bool) -> str | None:
         """The report's text, if it is reason to fail the test."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from gradsan import _bound_early
 from gradsan._probes.tensors import unobserved
 
 _NUDGE = 0.05  # shows in bfloat16 too
@@ -78,7 +79,7 @@ class Subject:
                 return []
 
     def _outputs(self) -> list[Any]:
-        tensors = _tensors_in(self._fn(*self._args, **self._kwargs))
+        tensors = _tensors_in(_bound_early.current(self._fn)(*self._args, **self._kwargs))
         return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
 
     def _weighted_sum(self, outputs: Sequence[Any]) -> Any:

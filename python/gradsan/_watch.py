@@ -75,15 +75,17 @@ def start(
         seed=seed,
         ops=_program.replayed_ops(),
     )
-    recording = _recorder.start(options)
+    from gradsan._bound_early import intercepted  # imports torch
 
     def stop(_type: object, error: BaseException | None, _traceback: object) -> None:
         # An exit, an interrupt or a skipped test is no failure of the watched code.
         recording.stop(int(isinstance(error, Exception)), error)
 
-    stack = contextlib.ExitStack()
-    stack.push(stop)
-    return stack
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(intercepted())
+        recording = _recorder.start(options)
+        stack.push(stop)
+        return stack.pop_all()
 
 
 def _require_count(name: str, value: object, least: int) -> None:

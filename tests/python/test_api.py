@@ -1,5 +1,6 @@
 """`gradsan.watch`, `check` and `assert_gradients`."""
 
+import functools
 import gc
 import json
 import pickle
@@ -147,6 +148,25 @@ def test_a_check_inside_a_watch_has_its_own_report():
     assert rules(inner) == ["gradient-mismatch"]
     assert not outer.findings and outer.coverage.backward_passes == outer.coverage.checked_passes == 1
     assert [place.op for place in outer.coverage.unchecked] == ["nested"]
+
+
+class Holder:
+    on_the_class = Cube.apply
+
+    def __init__(self):
+        self.on_the_instance = Cube.apply
+
+
+def test_an_apply_that_was_bound_early_is_seen_and_put_back():
+    holder, table, local, partial = Holder(), [Cube.apply], Cube.apply, functools.partial(Cube.apply)
+
+    def bound():
+        return holder.on_the_class, holder.on_the_instance, table[0], local, partial.func, cube
+
+    before = bound()
+    report = gradsan.check(lambda x: [apply(x, 3) for apply in bound()], leaf(3))
+    assert report.passed and report.coverage.replayed == report.coverage.nodes, report
+    assert all(now is then for now, then in zip(bound(), before))
 
 
 def test_reports_graphs_and_traces_are_saved(tmp_path, cli):
