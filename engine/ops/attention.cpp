@@ -51,11 +51,32 @@ const Op flash_attention_op({
               "dropout_p=0.0, "
               "bool is_causal=False, Tensor? attn_mask=None, float? scale=None)",
     .composite = [](Args a) { return fused_attention(a, a[3], a[4], a[5], a[6]); },
-    .constant_results = 0b10,
+
     .samples =
         "f(1,2,3,2) f(1,2,3,2) f(1,2,3,2) 0.0 True; f(1,4,2,2) f(1,2,3,2) f(1,2,3,2) 0.0 False c(2,3) 0.5;"
         "f(1,1,2,2) f(1,1,3,2) f(1,1,3,2) 0.0 False f(2,3)",
 });
+
+// The forms that PyTorch takes on a GPU. Their other results are private to their backward.
+const Op gpu_attention_ops[] = {
+    OpDef{.schema = "_scaled_dot_product_efficient_attention(Tensor query, Tensor key, Tensor value, Tensor? "
+                    "attn_bias, "
+                    "bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, float? scale=None)",
+          .composite = [](Args a) { return fused_attention(a, a[5], a[6], a[3], a[7])[0]; },
+          .samples = "f(1,1,2,2) f(1,1,3,2) f(1,1,3,2) f(1,1,2,3) True 0.0 True"},
+    OpDef{
+        .schema =
+            "_scaled_dot_product_cudnn_attention(Tensor query, Tensor key, Tensor value, Tensor? attn_bias, "
+            "bool compute_log_sumexp, float dropout_p=0.0, bool is_causal=False, bool "
+            "return_debug_mask=False, float? scale=None)",
+        .composite = [](Args a) { return fused_attention(a, a[5], a[6], a[3], a[8])[0]; },
+        .samples = "f(1,1,2,2) f(1,1,3,2) f(1,1,3,2) None True 0.0 False False 0.5"},
+    OpDef{.schema = "_scaled_dot_product_flash_attention(Tensor query, Tensor key, Tensor value, float "
+                    "dropout_p=0.0, "
+                    "bool is_causal=False, bool return_debug_mask=False, float? scale=None)",
+          .composite = [](Args a) { return fused_attention(a, a[3], a[4], Value(), a[6]); },
+          .samples = "f(1,1,3,2) f(1,1,3,2) f(1,1,3,2) 0.0 True"},
+};
 
 }  // namespace
 

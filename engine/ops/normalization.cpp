@@ -26,6 +26,10 @@ Layout layer_layout(const Tensor& x, IntList normalized) {
   return {{count_elements(with_tail(x.sizes(), normalized.size(), {})), width}, {1}, {1, width}};
 }
 
+Shape statistic_sizes(const Tensor& x, IntList normalized) {
+  return with_tail(x.sizes(), normalized.size(), Shape(normalized.size(), 1));
+}
+
 Layout batch_layout(const Tensor& x) {
   require(x.dim() >= 2, "the input must have a batch and channels, but has sizes ", x.sizes());
   return {{x.size(0), x.size(1), count_elements(last_sizes(x, x.dim() - 2))}, {0, 2}, {1, x.size(1), 1}};
@@ -134,7 +138,7 @@ const Op layer_norm_op({
           const Tensor& x = a[0].tensor();
           Tensors results =
               normalized(layer_layout(x, a[1].ints()), x, a[2].tensor(), a[3].tensor(), a[4].real());
-          const Shape kept = with_tail(x.sizes(), a[1].ints().size(), Shape(a[1].ints().size(), 1));
+          const Shape kept = statistic_sizes(x, a[1].ints());
           return Tensors{results[0], results[1].view(kept), results[2].view(kept)};
         },
     .saves = "input, weight, bias, result1, result2",
@@ -241,6 +245,20 @@ const Op batch_norm_variants[] = {
               },
           .samples = "f(3,2) f(2) f(2) c(2) c(2) True 0.1 0.1"},
 };
+
+const Op rms_norm_op({
+    .schema = "_fused_rms_norm(Tensor input, int[] normalized_shape, Tensor? weight, float? eps)",
+    .composite =
+        [](Args a) {
+          const Tensor& input = floating(a[0].tensor());
+          const Layout layout = layer_layout(input, a[1].ints());
+          require(!a[3].is_none(), "the default eps depends on a type that the replay has widened");
+          const Tensor x = input.reshape(layout.sizes), rstd = rsqrt(layout.average(x * x) + a[3].real());
+          return Tensors{scaled(input, x, rstd, layout.parameter(a[2].tensor()), {}),
+                         rstd.view(statistic_sizes(input, a[1].ints()))};
+        },
+    .samples = "f(2,4) [4] f(4) 0.1; f(2,2,3) [2,3] None 0.1",
+});
 
 // A composite, because PyTorch's second derivatives go through its mean and rstd.
 const Op group_norm_op({

@@ -19,24 +19,56 @@ bool approximates(const Value& mode) {
   return mode.string() == "tanh";
 }
 
+// The argument of tanh in the approximation, and its derivative.
+template <class T>
+T stretched(const T& x) {
+  return 2 * normal_peak * x * (1 + gelu_cubic * x * x);
+}
+template <class T>
+T stretch_rate(const T& x) {
+  return 2 * normal_peak * (1 + 3 * gelu_cubic * x * x);
+}
+
+// Rises from -1 to 1.
+Tensor gelu_step(const Tensor& x, const Value& mode) {
+  return approximates(mode) ? tanh(map_real([](double v) { return stretched(v); }, x)) : erf(x * sqrt_half);
+}
+
 Tensor gelu_forward(Args a) {
   const Tensor& x = floating(a[0].tensor());
-  const auto stretched = [](double v) { return 2 * normal_peak * (v + gelu_cubic * v * v * v); };
-  const Tensor step = approximates(a[1]) ? tanh(map_real(stretched, x)) : erf(x * sqrt_half);
-  return map_real([](double v, double s) { return 0.5 * v * (1 + s); }, x, step);
+  return map_real([](double v, double step) { return 0.5 * v * (1 + step); }, x, gelu_step(x, a[1]));
+}
+
+// Fused, since it runs on the widest tensors of a transformer.
+Tensor gelu_backward_forward(Args a) {
+  const Tensor &grad = a[0].tensor(), &x = a[1].tensor(), step = gelu_step(x, a[2]);
+  if (approximates(a[2])) {
+    return map_real(
+        [](double g, double v, double t) { return 0.5 * g * (1 + t + v * (1 - t * t) * stretch_rate(v)); },
+        grad, x, step);
+  }
+  const Tensor bell = exp(map_real([](double v) { return -0.5 * v * v; }, x));
+  return map_real(
+      [](double g, double v, double t, double b) { return g * (0.5 * (1 + t) + normal_peak * v * b); }, grad,
+      x, step, bell);
+}
+
+Tensor gelu_curvature(const Tensor& x, const Value& mode) {
+  if (!approximates(mode)) return normal_peak * exp(-0.5 * x * x) * (2 - x * x);
+  const Tensor step = tanh(stretched(x)), rate = stretch_rate(x);
+  return (1 - step * step) * (rate + x * (6 * normal_peak * gelu_cubic * x - step * rate * rate));
 }
 
 const Op gelu_backward_op({
     .schema = "gelu_backward(Tensor grad_output, Tensor self, str approximate='none')",
-    .composite =
-        [](Args a) {
-          const Tensor &grad = a[0].tensor(), &x = a[1].tensor(), squared = x * x;
-          if (!approximates(a[2]))
-            return grad * (0.5 * erfc(x * -sqrt_half) + normal_peak * x * exp(-0.5 * squared));
-          const Tensor step = tanh(2 * normal_peak * x * (1 + gelu_cubic * squared));
-          return grad *
-                 (0.5 * (1 + step) + normal_peak * x * (1 - step * step) * (1 + 3 * gelu_cubic * squared));
+    .forward = gelu_backward_forward,
+    .saves = "grad_output for self, self",
+    .derivative =
+        [](const Backward& s, const Tensor& grad, size_t arg) {
+          return arg == 0 ? gelu_backward_op({grad, s.input(1), s[2]})
+                          : grad * s.input(0) * gelu_curvature(s.input(1), s[2]);
         },
+    .batching = batch_elementwise,
     .samples = "f(2,3) f(2,3); f(4) f(4) 'tanh'",
 });
 

@@ -2,6 +2,7 @@
 #include <cmath>
 
 #include "gradsan/gradsan.hpp"
+#include "tests/ops/thrown.hpp"
 #include "tests/support/catch.hpp"
 
 using namespace gradsan;
@@ -51,8 +52,8 @@ TEST_CASE("image functions take one to three spatial dimensions") {
   check_close(grid_sample(counting({1, 1, 2, 2}), tensor({0, 5}, {1, 1, 1, 2}), Interpolation::linear,
                           Border::replicate),
               {2.5});
-  CHECK_THROWS_WITH(max_pool(line, {}), Catch::Matchers::Contains("max_pool"));
-  CHECK_THROWS_WITH(avg_pool(line, {2}, {.dilation = {2}}), Catch::Matchers::Contains("dilation"));
+  CHECK(testing::throws("max_pool", [&] { max_pool(line, {}); }));
+  CHECK(testing::throws("dilation", [&] { avg_pool(line, {2}, {.dilation = {2}}); }));
 }
 
 TEST_CASE("batch_norm updates the running statistics, also twice before a backward pass") {
@@ -145,8 +146,8 @@ TEST_CASE("products have second derivatives at two zeros") {
 
 TEST_CASE("solvers throw on a matrix that has no answer") {
   const Tensor singular = tensor({1, 2, 2, 4}, {2, 2}), swap = tensor({0, 2, 1, 0}, {2, 2});
-  CHECK_THROWS_WITH(inverse(singular), Catch::Matchers::Contains("singular"));
-  CHECK_THROWS_WITH(cholesky(singular), Catch::Matchers::Contains("positive definite"));
+  CHECK(testing::throws("singular", [&] { inverse(singular); }));
+  CHECK(testing::throws("positive definite", [&] { cholesky(singular); }));
   check_close(det(singular), {0});
   check_close(solve(swap, tensor({4, 3})), {3, 2});
   check_close(slogdet(swap).first, {-1});

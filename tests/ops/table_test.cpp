@@ -3,6 +3,7 @@
 #include <iomanip>
 
 #include "tests/ops/samples.hpp"
+#include "tests/ops/thrown.hpp"
 
 using namespace gradsan;
 using namespace gradsan::testing;
@@ -131,6 +132,18 @@ TEST_CASE("every op has samples") {
   for (const detail::Op* op : detail::all_ops()) {
     INFO(op->schema);
     CHECK(!op->samples.empty());
+  }
+}
+
+TEST_CASE("the engine has every overload that common models and PyTorch's core set use") {
+  std::ifstream list(GRADSAN_SOURCE_DIR "/tests/ops/required_ops.txt");
+  REQUIRE(list);
+  for (std::string line; std::getline(list, line);) {
+    INFO(line);
+    const size_t dot = line.find('.'), in_place = line[dot - 1] == '_' ? 1 : 0;
+    const OpDef* op = find_op(line.substr(0, dot - in_place));
+    CHECK(op != nullptr);
+    if (op != nullptr) CHECK(testing::throws("is missing", [&] { call_op(*op, line.substr(dot + 1), {}); }));
   }
 }
 
