@@ -88,8 +88,9 @@ class Nodes:
         """Writes the nodes that autograd has made for an op since it returned."""
         targets = call.outputs
         if call.written:
-            bases = [ref.base for ref in call.written if ref.base is not None]
-            targets = list({ref.id: ref for ref in (*bases, *call.written, *targets)}.values())
+            # Of a written view only the base: autograd may hold the view's lock now, to replay it on the new base.
+            written = {ref.id: ref.base or ref for ref in call.written}
+            targets = [*written.values(), *(ref for ref in targets if ref.id not in written)]
         made: dict[Any, list[tuple[Ref, int]]] = {}
         for ref in targets:
             tensor = ref()
@@ -122,6 +123,8 @@ class Nodes:
             step.opaque.edges = match_edges(edges, call.edges)
         refs = [ref for ref, _ in outputs]
         self.declare(node, step, edges, call.id, refs)
+        for ref in call.written:
+            ref.step = step
         if not call.plan.view:
             for ref in refs:
                 ref.storage.step = weakref.ref(step)

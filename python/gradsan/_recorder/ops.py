@@ -304,6 +304,9 @@ class Ops:
             local.forward.follow(call)
         elif call.grad:
             rec.cuts.follow(call)
+        if plan.view and call.tracked and call.operands[0].leaf:
+            for ref in outputs:
+                ref.leaf = call.operands[0].leaf
         if plan.kind == LIFT:
             rec.aliases.lifted(outputs[0])
         if local.hooks is not None and local.hooks.region is not None:

@@ -69,6 +69,7 @@ class Ref(weakref.ref[Any]):
         "id",
         "key",
         "layout",
+        "leaf",
         "named",
         "offset",
         "origin",
@@ -91,6 +92,7 @@ class Ref(weakref.ref[Any]):
     trail: "Step | None"  # set if it comes from a cut other than detach
     origin: "Step | None"  # set if it comes from any cut: the node that was left behind
     virtual: Any  # its place in the graph of a torch.func transform
+    leaf: int  # the leaf that it is or views, if that leaf is itself a view
     named: bool
     declared: bool  # by a `parameter` event
 
@@ -144,9 +146,12 @@ class Tensors:
         else:
             ref.base = self.refs.get(id(base)) or self._new_ref(base)
             base_id = ref.base.id
-            flags = self._flags_of_view(tensor, base)
-            if flags == LEAF and not base.requires_grad:
-                base_id = 0  # a view that was made a leaf of its own
+            if base.requires_grad:
+                flags = (OF_LEAF if base.is_leaf else 0) | tensor.requires_grad
+            elif tensor.requires_grad:
+                flags, base_id = self._under_constant(tensor, ref, base_id)
+            else:
+                flags = 0
         if self.transform and ref.virtual and ref.virtual.transform == self.transform:
             flags, base_id = ref.virtual.flags, ref.virtual.base
         try:
@@ -210,16 +215,18 @@ class Tensors:
         self.partly_viewed.clear()
 
     @staticmethod
-    def _flags_of_view(tensor: Any, base: Any) -> int:
-        if base.requires_grad:
-            return (OF_LEAF if base.is_leaf else 0) | tensor.requires_grad
-        return (LEAF if tensor.is_leaf else COMPUTED) if tensor.requires_grad else 0
+    def _under_constant(view: Any, ref: Ref, base: int) -> tuple[int, int]:
+        """The flags and base of `x = data.view(-1, 1).requires_grad_()`, a leaf of its own, and of its views."""
+        # On a view, `is_leaf` takes a lock that autograd holds while it replays the view of a subclass.
+        if not ref.leaf and ref.step is None and ref.storage.id and view.is_leaf:
+            ref.leaf = ref.id
+        return (LEAF, 0 if ref.leaf == ref.id else ref.leaf) if ref.leaf else (COMPUTED, base)
 
     def _new_ref(self, tensor: Any, number: int = 0) -> Ref:
         ref = Ref(tensor, self._on_tensor_death)
         ref.id, ref.key, ref.storage = number or self._next_tensor(), id(tensor), self.no_storage
         ref.base = ref.step = ref.trail = ref.origin = ref.virtual = None
-        ref.flags = ref.version = 0
+        ref.flags = ref.version = ref.leaf = 0
         ref.declared = ref.named = False
         self.place(tensor, ref)
         self.refs[ref.key] = ref
