@@ -65,28 +65,19 @@ bool is_bound(std::string_view parameter) {
 std::vector<Tensor> on_engine(const Step& step, const std::vector<Tensor>& operands, const trace::Tables& tables) {
   const trace::Def& def = tables.defs[step.def];
   const std::string_view name = functional_name(def);
-  const bool has_out = name == def.name && def.overload.ends_with("out");
+  
   const bool decides = !step.in.empty() && (compares(name) || has_kink(def, step.args));
   std::vector<Arg> args;
   for (std::size_t i = 0; i < std::min(step.args.size(), def.params.size()); ++i) {
-    if (has_out && std::ranges::count(def.writes, i) > 0) continue;
+    
     args.push_back(convert(step.args[i], operands));
     if (decides && step.args[i].kind == Kind::real && is_bound(def.params[i])) {
       args.back() = as_compared(step.args[i].real, roundoff(tables.layouts[step.in[0].ref.layout].dtype));
     }
   }
-  const OpDef& op = *find_op(name);
-  if (!has_out) return call_op(op, def.overload, args);
-  // `add.out` stands for `add.Tensor`, `mm.out` for `mm`, and `sum.IntList_out` for `sum.dim_IntList`.
-  const std::string stem = def.overload.substr(0, std::max<std::size_t>(def.overload.size(), 4) - 4);
-  for (const std::string& overload : {stem, std::string("Tensor"), "dim_" + stem}) {
-    try {
-      return call_op(op, overload, args);
-    } catch (const Error&) {
-      continue;
-    }
-  }
-  return call_op(op, "dim", args);
+  const OpDef* op = find_op(name);
+  if (op == nullptr) throw Unverifiable("the engine lacks it");
+  return call_op(*op, def.overload, args);
 }
 
 Tensor select_by(const Tensor& x, const Tensor& indices, int trailing, const trace::Arg* dim_argument) {
@@ -104,10 +95,7 @@ std::vector<Tensor> call(const Instruction& instruction, const std::vector<Tenso
                          const trace::Tables& tables, bool verify) {
   const Step& step = *instruction.step;
   const Tensor& choice = instruction.choice;
-  if (!choice.defined() || operands.empty()) {
-    if (find_op(functional_name(tables.defs[step.def])) == nullptr) throw Unverifiable("the engine lacks it");
-    return on_engine(step, operands, tables);
-  }
+  if (!choice.defined() || operands.empty()) return on_engine(step, operands, tables);
   const trace::Def& def = tables.defs[step.def];
   const std::string_view name = functional_name(def);
   if (name == "relu") return {masked_fill(operands[0], choice, 0.0)};

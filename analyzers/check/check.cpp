@@ -20,9 +20,9 @@ std::optional<Unverifiable> attempt(const Check& check) {
   } catch (const Unverifiable& failure) {
     return failure;
   } catch (const Error& error) {
-    return Unverifiable(std::string("the engine cannot replay it: ") + error.what());
+    return Unverifiable(engine_failure(error.what()));
   } catch (const std::bad_alloc&) {
-    return Unverifiable("the replay ran out of memory");
+    return Unverifiable(engine_failure("out of memory"));
   }
 }
 

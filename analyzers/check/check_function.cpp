@@ -8,6 +8,7 @@
 #include "analyzers/check/gaussian.hpp"
 #include "analyzers/check/op_traits.hpp"
 #include "analyzers/check/statistics.hpp"
+#include "gradsan/ops.hpp"
 
 namespace gradsan::check {
 namespace {
@@ -57,6 +58,27 @@ void excuse_kinks(const Program& free, std::vector<Comparison>& gradients, std::
       }
     }
   }
+}
+
+// A forward may read one triangle of a symmetric matrix while backward shares the gradient between both. Along
+// every change that keeps the matrix symmetric, that is the same gradient.
+void excuse_symmetry(const Program& program, const Target& target, Comparison& gradient) {
+  const std::vector<std::int64_t>& sizes = target.geometry.sizes;
+  if (gradient.verdict == Verdict::pass || sizes.size() < 2 || sizes.back() != sizes[sizes.size() - 2] ||
+      target.variables.empty()) {
+    return;
+  }
+  const auto matrix = [&](const Tensor& flat) { return read(flat, target.geometry.flattened(), target.geometry); };
+  const Tensor value = matrix(program.slots[program.variables[target.variables[0]].slot].value);
+  const Tensor error = matrix(gradient.recorded - gradient.reference);
+  const double tolerance = base_tolerance(program.roundoff);
+  if (norm(value - value.transpose(-1, -2)) > tolerance * norm(value) ||
+      norm(error + error.transpose(-1, -2)) > 4 * tolerance * gradient.reference_norm) {
+    return;
+  }
+  gradient.wrong.clear();
+  gradient.unclear.clear();
+  gradient.settle();
 }
 
 // The finite difference at the first wrong element where both sides and two steps agree with the replay.
@@ -113,6 +135,7 @@ Verdict examine(const Setting& setting, const Step& function, std::vector<Compar
   const Evaluation base = evaluate(free, {.gradients = true});
   std::vector<WrongInput> wrong;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
+    excuse_symmetry(free, free.targets[i], gradients[i]);
     if (const auto numerical = confirm_worst(free, base, i, gradients[i])) {
       wrong.push_back({&free.targets[i], &gradients[i], *numerical});
     }

@@ -245,7 +245,7 @@ void Dataflow::add(const trace::Write& write) {
     finish(*step);
     family->latest = {step, 0};
   }
-  if (!home->first->tracked && !home->first->alias) *home->first = {.declared = true};
+  if (home->first && !home->first->tracked && !home->first->alias) *home->first = {.declared = true};
 }
 
 void Dataflow::add(const trace::Assign& assign) {
@@ -312,7 +312,7 @@ void Dataflow::add_function(const StepPtr& step, const Scope& inside) {
     }
     const Origin origin{Origin::Kind::function, step->site, step->id, step};
     scope_.join({.tensor = home.tensors[0], .storage = id},
-                std::make_shared<Family>(Family{.latest = home.tracked[0]->latest, .origins = {origin}}));
+                std::make_shared<Family>(Family{.latest = home.tracked[0]->latest, .origins = {origin}, .alias = true}));
   }
   define(step, false);
 }

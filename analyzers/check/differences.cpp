@@ -49,26 +49,21 @@ class Direction {
     position_ = position;
   }
 
-  // The variable's part of it, or an undefined tensor for zero.
-  Tensor part(std::size_t variable) const {
+  // Calls `use(i, length)` for the elements of the variable that it may move.
+  template <class Use>
+  void for_each(std::size_t variable, Use use) const {
     const std::span<const double> value = elements(value_of(program_, variable));
-    const auto count = static_cast<std::int64_t>(value.size());
     if (target_ != SIZE_MAX) {
-      const std::int64_t position = position_ - program_.variables[variable].start;
-      if (program_.variables[variable].target != target_ || position < 0 || position >= count) return {};
-      Tensor one = zeros({count});
-      elements(one)[position] = unit();
-      return one;
+      const auto position = static_cast<std::size_t>(position_ - program_.variables[variable].start);
+      if (program_.variables[variable].target == target_ && position < value.size()) use(position, unit());
+      return;
     }
-    Tensor result = gaussian({count}, mix(seed_, variable));
-    const std::span<double> out = elements(result);
+    const Tensor& known = base_.gradients[variable];
+    const std::span<const double> gradient = known.defined() ? elements(known) : value;
     const double least = least_[variable];
-    for (std::size_t i = 0; i < out.size(); ++i) out[i] *= finite_part(std::abs(value[i])) + least;
-    if (base_.gradients[variable].defined()) {
-      const std::span<const double> gradient = elements(base_.gradients[variable]);
-      for (std::size_t i = 0; i < out.size(); ++i) out[i] = std::isfinite(gradient[i]) ? out[i] : 0;
-    }
-    return result;
+    for_each_gaussian(value.size(), mix(seed_, variable), [=](std::size_t i, double number) {
+      use(i, std::isfinite(gradient[i] + value[i]) ? number * (std::abs(value[i]) + least) : 0);
+    });
   }
 
   // The length of a direction along one element.
@@ -83,8 +78,13 @@ class Direction {
 
   Evaluation moved(double step, bool pinned) const {
     const auto variable = [&](std::size_t i) {
-      const Tensor change = part(i);
-      return change.defined() ? change.mul_(step).add_(value_of(program_, i)) : value_of(program_, i);
+      const Tensor& value = value_of(program_, i);
+      if (target_ != SIZE_MAX && program_.variables[i].target != target_) return value;
+      Tensor result = target_ == SIZE_MAX ? empty(value.sizes()) : value.clone();
+      const double* const from = elements(value).data();
+      double* const to = elements(result).data();
+      for_each(i, [=](std::size_t k, double length) { to[k] = from[k] + step * length; });
+      return result;
     };
     return evaluate(program_, {.variable = variable, .base = &base_, .pinned = pinned});
   }
@@ -130,15 +130,13 @@ Sum change_between(const Program& program, const Evaluation& base, const Evaluat
 Sum claimed_slope(const Program& program, const Evaluation& base, const Direction& direction) {
   Sum result;
   for (std::size_t i = 0; i < program.variables.size(); ++i) {
-    const Tensor part = base.gradients[i].defined() ? direction.part(i) : Tensor();
-    if (!part.defined()) continue;
-    const std::span<const double> along = elements(part);
-    const std::span<const double> gradient = elements(base.gradients[i]);
-    for (std::size_t k = 0; k < along.size(); ++k) {
-      const double term = along[k] == 0 ? 0 : along[k] * gradient[k];
+    if (!base.gradients[i].defined()) continue;
+    const double* const gradient = elements(base.gradients[i]).data();
+    direction.for_each(i, [&result, gradient](std::size_t k, double length) {
+      const double term = length == 0 ? 0 : length * gradient[k];
       result.total += term;
       result.size += term * term;
-    }
+    });
   }
   result.size = std::sqrt(result.size);
   return result;

@@ -10,8 +10,7 @@
 namespace gradsan::check {
 namespace {
 
-constexpr std::int64_t run_length = 61;  // prime, so that runs do not line up with rows
-constexpr std::int64_t starts = 8192;
+constexpr std::size_t starts = 8192;
 using Table = std::array<double, starts + run_length>;
 
 // By Box and Muller's method, since the standard distributions differ between libraries.
@@ -32,13 +31,24 @@ std::uint64_t mix(std::uint64_t a, std::uint64_t b) {
   return bits ^ (bits >> 32);
 }
 
-Tensor gaussian(IntList sizes, std::uint64_t seed) {
+const double* gaussian_run(std::uint64_t seed) {
   static const Table table = make_table();
+  return &table[seed % starts];
+}
+
+Tensor gaussian(IntList sizes, std::uint64_t seed) {
   Tensor result = empty(sizes);
   double* const out = result.data_ptr<double>();
-  for (std::int64_t done = 0, count = result.numel(); done < count; done += run_length) {
-    std::copy_n(&table[mix(seed, done) % starts], std::min(run_length, count - done), out + done);
-  }
+  for_each_gaussian(result.numel(), seed, [=](std::size_t i, double number) { out[i] = number; });
+  return result;
+}
+
+Tensor times_gaussian(const Tensor& x, double offset, double size, std::uint64_t seed) {
+  const Tensor packed = x.detach().contiguous();
+  const double* const in = packed.data_ptr<double>();
+  Tensor result = empty(x.sizes());
+  double* const out = result.data_ptr<double>();
+  for_each_gaussian(result.numel(), seed, [=](std::size_t i, double number) { out[i] = in[i] * (offset + size * number); });
   return result;
 }
 

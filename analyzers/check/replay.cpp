@@ -58,7 +58,9 @@ class Replay {
     if (slots_[index].defined() || variable == SIZE_MAX) return slots_[index].defined() ? slots_[index] : plan.value;
     Tensor value = settings_.variable ? settings_.variable(variable) : plan.value;
     if (settings_.gradients) value = leaves_[variable] = value.detach().requires_grad_();
-    store(index, jitter(value, roundoff(plan.dtype)));
+    // Large leaves are weight matrices, where the errors of the other factor show the conditioning as well.
+    const bool is_weight = value.numel() > 10'000 && program_.targets[program_.variables[variable].target].kind == Target::Kind::leaf;
+    store(index, is_weight ? value : jitter(value, roundoff(plan.dtype)));
     return slots_[index];
   }
 
@@ -96,10 +98,8 @@ class Replay {
   Tensor jitter(const Tensor& x, double size) {
     if (settings_.noise == 0 || size == 0 || x.dtype() != DType::float64) return x;
     const std::uint64_t seed = mix(settings_.noise, ++draws_);
-    const auto shake = [size](const Tensor& exact, std::uint64_t with) {
-      return gaussian(exact.sizes(), with).mul_(size).add_(1.0).mul_(exact);
-    };
-    return substitute(x, shake(x.detach(), seed), [=](const Tensor& gradient) { return shake(gradient, ~seed); });
+    
+    return substitute(x, times_gaussian(x, 1, size, seed), [=](const Tensor& gradient) { return times_gaussian(gradient, 1, size, ~seed); });
   }
 
   // The error of `1 - y * y` does not shrink with its result, but stays that of the incoming gradient.
@@ -107,7 +107,7 @@ class Replay {
     if (!x.requires_grad()) return y;
     const std::uint64_t seed = mix(settings_.noise, ++draws_);
     const Tensor faint = substitute(x, zeros(x.sizes()), [=](const Tensor& gradient) {
-      return gaussian(gradient.sizes(), seed).mul_(size).mul_(gradient);
+      return times_gaussian(gradient, 0, size, seed);
     });
     return y + (x.sizes() == y.sizes() ? faint : mean(faint));
   }
@@ -221,7 +221,7 @@ Evaluation evaluate(const Program& program, const Settings& settings) {
   } catch (const Unverifiable& failure) {
     throw Unverifiable(failure.what(), replay.step());
   } catch (const Error& error) {
-    throw Unverifiable(std::string("the engine cannot replay it: ") + error.what(), replay.step());
+    throw Unverifiable(engine_failure(error.what()), replay.step());
   }
 }
 

@@ -19,7 +19,7 @@ struct Family {
   // For the result of a cut, which shows whatever its source holds when it is read:
   std::shared_ptr<Family> parent;
   std::optional<TensorRef> hidden_leaf;
-  bool alias = false;  // it shares its storage with a tensor that requires grad
+  bool alias = false;  // it shows a value that has a gradient, and autograd passes none through it
 };
 using FamilyPtr = std::shared_ptr<Family>;
 

@@ -1,6 +1,7 @@
 // Sizes of float64 tensors. Elements that are not finite count as zero.
 #pragma once
 
+#include <array>
 #include <cmath>
 #include <span>
 
@@ -17,9 +18,14 @@ inline double finite_part(double value) { return std::isfinite(value) ? value : 
 
 inline double norm(const Tensor& tensor) {
   const Tensor packed = tensor.detach().contiguous();
-  double squares = 0;
-  for (const double value : elements(packed)) squares += finite_part(value * value);
-  return std::sqrt(squares);
+  const std::span<const double> values = elements(packed);
+  std::array<double, 4> squares{};  // apart, so that one addition need not wait for the last
+  std::size_t i = 0;
+  for (; i + squares.size() <= values.size(); i += squares.size()) {
+    for (std::size_t k = 0; k < squares.size(); ++k) squares[k] += finite_part(values[i + k] * values[i + k]);
+  }
+  for (; i < values.size(); ++i) squares[0] += finite_part(values[i] * values[i]);
+  return std::sqrt(squares[0] + squares[1] + squares[2] + squares[3]);
 }
 
 inline double root_mean_square(const Tensor& tensor) {

@@ -31,6 +31,11 @@ Step::~Step() {
   }
 }
 
+std::string engine_failure(std::string_view message) {
+  if (message.find("out of memory") == std::string_view::npos) return "the engine cannot replay it: " + std::string(message);
+  return "the pass is too large to replay in the memory allowed; see --replay-memory";
+}
+
 std::vector<TensorRef> leaves_behind(const Operand& operand) {
   std::map<Id, TensorRef> leaves;
   std::unordered_set<const Step*> seen;

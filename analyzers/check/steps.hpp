@@ -147,6 +147,9 @@ struct Unverifiable : std::runtime_error {
   const Step* step;
 };
 
+// The reason to give when the engine threw.
+std::string engine_failure(std::string_view message);
+
 // The leaves that autograd links `operand` to, in the order of their ids.
 std::vector<TensorRef> leaves_behind(const Operand& operand);
 

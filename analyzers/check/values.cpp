@@ -59,6 +59,10 @@ Values::Values(const std::filesystem::path& trace, const trace::Tables& tables)
   std::error_code error;
   const auto size = std::filesystem::file_size(trace::values_path(trace), error);
   size_ = error ? 0 : static_cast<std::int64_t>(size);
+  shortage_ = file_.is_open() ? "the values file is cut short" : "the values file is missing";
+  if (!file_.is_open() && std::filesystem::exists(trace::values_path(trace) += ".gz", error)) {
+    shortage_ = "the values file is gzipped; unpack it with gunzip";
+  }
 }
 
 const trace::Value* Values::find(trace::Id moment, When when, const trace::TensorRef& ref) const {
@@ -110,7 +114,7 @@ Tensor Values::load(const trace::Gradient& gradient) {
 
 Tensor Values::load(std::int64_t position, std::int64_t count, const trace::Layout& layout) {
   if (count > 0 && (position > size_ || count > (size_ - position) / layout.element_size)) {
-    throw Unverifiable(file_.is_open() ? "the values file is cut short" : "the values file is missing");
+    throw Unverifiable(shortage_);
   }
   const Tensor result = empty({count}, widened(layout.dtype));
   if (count == 0) return result;

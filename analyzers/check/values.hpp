@@ -38,6 +38,7 @@ class Values {
   const trace::Tables& tables_;
   std::ifstream file_;
   std::int64_t size_ = 0;
+  std::string shortage_;  // why bytes beyond `size_` are not there
   std::unordered_map<trace::Id, std::vector<trace::Value>> by_moment_;
 };
 
