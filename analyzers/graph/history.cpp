@@ -45,8 +45,8 @@ class Historian final : public trace::Listener {
     if (!functions_.empty() && op.module != functions_.back().call.module)
       functions_.back().calls_modules = true;
     if (op.no_grad && !op.written.empty() && functions_.empty()) entry.vertex.detail = "under no_grad";
-    // `zeros_like`, `new_ones` and their kin take only a shape from their operand.
-    if (!def.name.ends_with("_like") && !def.name.starts_with("new_")) read_operands(entry, op);
+    entry.filler = def.name.ends_with("_like") || def.name.starts_with("new_");
+if (!entry.filler) read_operands(entry, op);
     const Index index = add(std::move(entry), op.id, op.out);
     for (const std::size_t position : op.written) note_write(index, op.in[position], !op.no_grad);
   }
@@ -103,7 +103,7 @@ class Historian final : public trace::Listener {
   void on(const trace::Assign& assign) override {
     if (done_) return;
     Entry entry = entry_of(Kind::write, ".data =", assign.site, "autograd does not see it");
-    entry.written_storage = assign.old.storage;
+    entry.written_storages = {assign.old.storage};
     read(entry, assign.old, assign.old.requires_grad(), EdgeKind::write);
     read(entry, assign.from, false, assign.from.requires_grad() ? EdgeKind::cut : EdgeKind::constant);
     add(std::move(entry), assign.id, {&assign.to, 1});
@@ -160,7 +160,7 @@ class Historian final : public trace::Listener {
       if (change.saved >= saved.size() - first) continue;
       SavedTensor& tensor = saved[first + change.saved];
       tensor.version_at_use = change.version;
-      tensor.changed = true;
+      tensor.changed = change.version != tensor.version || change.drift != 0;
       Entry entry = entry_of(Kind::saved, tensor.name, 0, at(saver).vertex.name);
       entry.vertex.saved = {tensor};
       entry.vertex.layouts = {tensor.layout};
@@ -177,10 +177,16 @@ class Historian final : public trace::Listener {
 
   void on(const trace::BackwardEnd& end) override {
     if (done_ || passes_.empty()) return;
-    const bool training = !passes_.back().create;
+    const trace::Backward pass = std::move(passes_.back());
     passes_.pop_back();
-    if (end.pass == history_.pass) add_backward(end.failed ? "failed" : "");
-    if (training && passes_.empty()) after_pass_ = end.pass;
+    if (end.pass == history_.pass) {
+      add_backward(end.failed ? "failed" : "");
+    } else {
+      Entry entry = entry_of(Kind::event, fmt::format("backward pass {}", pass.id), pass.site);
+      for (const TensorRef& root : pass.roots) read(entry, root, false, EdgeKind::related);
+      add(std::move(entry), 0);
+    }
+    if (!pass.create && passes_.empty()) after_pass_ = end.pass;
   }
 
   void on(const trace::Optimizer& optimizer) override {
@@ -214,6 +220,11 @@ class Historian final : public trace::Listener {
     const bool writes = error.kind.ends_with("_write") || error.kind == "overlap";
     for (const TensorRef& tensor : error.tensors) {
       read(entry, tensor, false, writes && entry.operands.empty() ? EdgeKind::write : EdgeKind::constant);
+    }
+    // The call that raised was never recorded, so the op before it is the nearest thing that was.
+    const auto latest = history_.by_moment.find(last_moment_);
+    if (latest != history_.by_moment.end() && (entry.operands.empty() || tables_.sites[at(latest->second).vertex.site].line == tables_.sites[error.site].line)) {
+      entry.operands.push_back({latest->second, EdgeKind::related});
     }
     add(std::move(entry), 0);
   }
@@ -254,7 +265,7 @@ class Historian final : public trace::Listener {
     const StorageState state = storages_[storage];
     const Index source = state.last_write != none ? state.last_write : state.first;
     if (source != none) entry.operands = {{source, EdgeKind::write}};
-    entry.written_storage = storage;
+    entry.written_storages = {storage};
     const Index index = add(std::move(entry), moment);
     if (!is_parameter(state.first)) storages_[storage].last_write = index;
   }
@@ -262,7 +273,7 @@ class Historian final : public trace::Listener {
   bool is_parameter(Index index) { return index != none && at(index).vertex.kind == Kind::parameter; }
 
   void note_write(Index index, const TensorRef& tensor, bool tracked) {
-    at(index).written_storage = tensor.storage;
+    at(index).written_storages.push_back(tensor.storage);
     if (tensor.storage == 0 || tensor.on_leaf() || is_parameter(storages_[tensor.storage].first)) return;
     storages_[tensor.storage].last_write = index;
     producers_[tensor.tensor] = index;

@@ -24,7 +24,8 @@ struct Entry {
   Id inside_pass = 0;         // the backward pass that computed it
   // The last training pass that had ended, or 0. A pass that builds a graph belongs to the one after it.
   Id after_pass = 0;
-  Id written_storage = 0;
+  std::vector<Id> written_storages;
+bool filler = false; // takes only a shape from its operand
   bool in_function = false;
   bool raised = false;
 };
@@ -47,5 +48,8 @@ struct Destination {
 };
 
 History read_history(const std::filesystem::path& trace, trace::Tables& tables, Destination destination);
+
+// Sets the scope of each entry that is `drawn`, and returns the scopes.
+std::vector<Scope> assign_scopes(History& history, const trace::Tables& tables, const std::vector<bool>& drawn);
 
 }  // namespace gradsan::graph

@@ -1,6 +1,7 @@
 #include "analyzers/graph/marks.hpp"
 
 #include <algorithm>
+#include <ranges>
 #include <tuple>
 #include <unordered_set>
 
@@ -27,7 +28,8 @@ class Marker {
     const Index guilty = find_guilty(must_show);
     if (guilty == none) return;
     mark(guilty, Role::guilty, finding_.label);
-    for (const Related& related : finding_.related) {
+    // They are told in the order of the run, so of two on the line of `backward` the last is this pass.
+for (const Related& related : std::views::reverse(finding_.related)) {
       Index index = among_named(related.where, guilty);
       if (index == none) index = search(related.where, guilty, must_show);
       if (index != none) mark(index, Role::related, related.message);
@@ -71,23 +73,23 @@ class Marker {
     return found == named_.end() ? none : *found;
   }
 
-  // The entry that best stands for a place: one of this pass, with the same span, and the outermost call
-  // there.
+  // The entry that best stands for a place: a pass, a step or a parameter and not the ops that make it, then one
+  // of this pass, with the same span, and the outermost call there.
   Index search(const Location& where, Index except, bool in_any_pass) const {
     if (except != none && on_line(except, where) && same_span(except, where)) return none;
     Index best = none;
-    std::tuple<bool, bool, bool, bool> best_rank;
+    std::tuple<bool, bool, bool, bool, bool> best_rank;
     bool in_first_run = false;
     for (Index index = 0; index < entries_.size(); ++index) {
       const Entry& entry = entries_[index];
       if (entry.vertex.site == 0) continue;
       const bool current = entry.after_pass == history_.after_pass;
-      if (index == except || !on_line(index, where) || (!current && !in_any_pass)) {
+      if (marked(index) || !on_line(index, where) || (!current && !in_any_pass)) {
         in_first_run = false;
         continue;
       }
       const std::tuple rank(index == history_.backward,
-                            entry.raised && finding_.explains_failure && except == none, current,
+                            entry.raised && finding_.explains_failure && except == none, (entry.vertex.kind == Kind::event && !entry.raised) || entry.vertex.kind == Kind::parameter, current,
                             same_span(index, where));
       const bool follows = entry.after_pass < history_.after_pass || in_first_run;
       if (best == none || rank > best_rank || (rank == best_rank && follows && entry.inside_pass == 0)) {
@@ -122,12 +124,12 @@ class Marker {
 
   // Joins a write to the saved tensors that it changed, and those to the pass that read them.
   void mark_overwritten(Index writer) {
-    const Id storage = entries_[writer].written_storage;
-    if (storage == 0 || history_.backward == none) return;
+    const std::vector<Id>& storages = entries_[writer].written_storages;
+    if (storages.empty() || history_.backward == none) return;
     std::vector<Index> hit;
     for (Index index = writer + 1; index < history_.backward; ++index) {
       const Entry& entry = entries_[index];
-      if (entry.vertex.kind == Kind::saved && entry.vertex.saved[0].storage == storage &&
+      if (entry.vertex.kind == Kind::saved && entry.vertex.saved[0].changed && std::ranges::count(storages, entry.vertex.saved[0].storage) > 0 &&
           entry.operands[0].from <= writer) {
         hit.push_back(index);
       }

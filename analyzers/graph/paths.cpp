@@ -85,7 +85,23 @@ bool on_path(const Graph& graph, Index index, std::size_t finding) {
   return has(boost::in_edges(index, graph)) || has(boost::out_edges(index, graph));
 }
 
+// No edge follows a value through Python. The first tensor that is made from nothing after the cut stands for
+// its way back.
+void bridge_cut(Graph& graph, std::size_t finding, const Story& story, Index backward) {
+  if (graph[story.guilty].kind != Kind::cut || backward == none || backward < story.guilty) return;
+  if (std::ranges::any_of(story.related, [&](Index index) { return index > story.guilty && index < backward; })) return;
+  if (shortest_paths(graph, story.guilty)[backward] != none) return;
+  for (Index index = story.guilty + 1; index < backward; ++index) {
+    if (!graph[index].data) continue;
+    graph[index].marks.push_back({finding, Mark::Role::related, ""});
+    graph[index].detail = "made after the cut";
+    boost::add_edge(story.guilty, index, Edge{EdgeKind::related, false, {}}, graph);
+    return;
+  }
+}
+
 void tell(Graph& graph, std::size_t finding, const Story& story, Index backward) {
+  bridge_cut(graph, finding, story, backward);
   PathFinder paths(graph, finding, story.guilty);
   for (const Index index : story.related) {
     paths.highlight(index);

@@ -1,8 +1,6 @@
-// Chooses the part of a history that led to its pass, and puts each entry into its module.
-#include <fmt/core.h>
-
+// Chooses the part of a history that led to its pass.
 #include <algorithm>
-#include <map>
+
 
 #include "analyzers/graph/history.hpp"
 #include "analyzers/graph/marks.hpp"
@@ -11,13 +9,13 @@
 namespace gradsan::graph {
 namespace {
 
-constexpr std::size_t deepest_module = 64;  // also ends a cycle of parents in a malformed trace
 constexpr std::size_t most_unused_parameters = 8;
 
 struct Facts {
   bool data = false;   // comes from outside the modules
   bool model = false;  // depends on a parameter, or on data and a frozen weight
-  bool needed = false;
+  bool story = false; // is marked, or computed from something that is
+ bool needed = false;
   bool followed = false;  // its own operands are drawn too
 };
 
@@ -35,7 +33,9 @@ class Selector {
     classify();
     seed();
     follow();
-    infer_modules();
+    std::vector<bool> drawn(entries_.size());
+ for (Index index = 0; index < entries_.size(); ++index) drawn[index] = facts_[index].followed;
+ pass_.scopes = assign_scopes(history_, tables_, drawn);
     copy();
   }
 
@@ -49,16 +49,18 @@ class Selector {
     for (Index index = 0; index < entries_.size(); ++index) {
       const Entry& entry = entries_[index];
       Facts& facts = facts_[index];
-      bool reads_weight = false;
+      facts.story = pinned(entry.vertex);
+bool reads_weight = false;
       for (const Operand& operand : entry.operands) {
         facts.data = facts.data || facts_[operand.from].data;
         facts.model = facts.model || facts_[operand.from].model;
+facts.story = facts.story || facts_[operand.from].story;
         const Entry& source = entries_[operand.from];
         const bool view = source.vertex.kind == Kind::view && !source.operands.empty();
         reads_weight = reads_weight || named_input(view ? source.operands[0].from : operand.from);
       }
       if (entry.operands.empty())
-        facts.data = entry.module == 0 && entry.inside_pass == 0 && !named_input(index);
+        facts.data = !entry.filler && entry.module == 0 && entry.inside_pass == 0 && !named_input(index);
       facts.model = facts.model || entry.vertex.kind == Kind::parameter || (reads_weight && facts.data);
     }
   }
@@ -69,7 +71,7 @@ class Selector {
     bool any_model = false;
     for (Index index = 0; index < entries_.size(); ++index) {
       if (pinned(entries_[index].vertex)) keep(index);
-      any_model = any_model || (facts_[index].model && is_current_op(index));
+      any_model = any_model || (tracked(index) && is_current_op(index));
     }
     if (history_.backward != none) {
       keep(history_.backward);
@@ -77,11 +79,13 @@ class Selector {
     }
     constants_ = constants_ || !any_model;
     for (Index index = 0; index < entries_.size(); ++index) {
-      if (is_current_op(index) && (facts_[index].model || constants_)) keep(index);
+      if (is_current_op(index) && (tracked(index) || constants_)) keep(index);
     }
   }
 
-  bool is_current_op(Index index) const {
+  bool tracked(Index index) const { return std::ranges::any_of(entries_[index].operands, &Operand::carries_gradient); }
+
+bool is_current_op(Index index) const {
     const Entry& entry = entries_[index];
     return entry.knows_module && !entry.in_function && entry.after_pass == history_.after_pass;
   }
@@ -93,7 +97,7 @@ class Selector {
     // Without a gradient, the trail ends at the previous pass; it would otherwise lead through the whole run.
     if (source.after_pass < user.after_pass && operand.kind != EdgeKind::saved) return false;
     const bool leads_to_mark = pinned(user.vertex) && source.vertex.kind == Kind::view;
-    return facts_[operand.from].model || constants_ || leads_to_mark;
+    return facts_[operand.from].model || facts_[operand.from].story || constants_ || leads_to_mark;
   }
 
   void follow() {
@@ -122,58 +126,6 @@ class Selector {
     }
   }
 
-  std::vector<Id> module_path(Id module) const {
-    std::vector<Id> path;
-    for (; module != 0 && path.size() < deepest_module; module = tables_.modules[module].parent)
-      path.push_back(module);
-    std::ranges::reverse(path);
-    return path;
-  }
-
-  // Cuts and writes belong to the innermost module that holds the ops before and after them.
-  void infer_modules() {
-    Id before = 0;
-    std::vector<Index> waiting;
-    for (Index index = 0; index < entries_.size(); ++index) {
-      const Entry& entry = entries_[index];
-      if (!entry.knows_module) {
-        if (facts_[index].followed && (entry.vertex.kind == Kind::cut || entry.vertex.kind == Kind::write))
-          waiting.push_back(index);
-        continue;
-      }
-      if (!waiting.empty()) {
-        const std::vector<Id> first = module_path(before);
-        const std::vector<Id> second = module_path(entry.module);
-        const auto shared = std::ranges::mismatch(first, second).in1;
-        for (const Index cut : waiting) entries_[cut].module = shared == first.begin() ? 0 : *(shared - 1);
-        waiting.clear();
-      }
-      before = entry.module;
-    }
-  }
-
-  Index child_scope(Index parent, Id key, Scope scope) {
-    const auto [found, added] = scope_by_key_.try_emplace({parent, scope.module, key}, pass_.scopes.size());
-    scope.parent = parent;
-    if (added) pass_.scopes.push_back(std::move(scope));
-    return found->second;
-  }
-
-  Index scope_of(const Entry& entry) {
-    Index scope = 0;
-    if (entry.after_pass < history_.after_pass && entry.knows_module) {
-      scope = child_scope(scope, 0, {"", "computed before an earlier pass"});
-    }
-    if (entry.inside_pass != 0 && entry.inside_pass != history_.pass) {
-      return child_scope(scope, entry.inside_pass,
-                         {fmt::format("pass {}", entry.inside_pass), "autograd.grad"});
-    }
-    for (const Id id : module_path(entry.module)) {
-      scope = child_scope(scope, id, {tables_.modules[id].name, tables_.modules[id].type, 0, true});
-    }
-    return scope;
-  }
-
   Vertex vertex_of(Index index) {
     Entry& entry = entries_[index];
     Vertex vertex = std::move(entry.vertex);
@@ -187,13 +139,12 @@ class Selector {
     }
     if (vertex.tensor != 0) vertex.name = tables_.name(vertex.tensor);
     vertex.data = vertex.kind == Kind::input && (facts_[index].data || facts_[index].model);
-    vertex.scope = scope_of(entry);
+    
     return vertex;
   }
 
   void copy() {
     Graph& graph = pass_.graph;
-    pass_.scopes.emplace_back();
     std::vector<Index> numbers(entries_.size(), none);
     Index count = 0;
     for (Index index = 0; index < entries_.size(); ++index) {
@@ -219,7 +170,7 @@ class Selector {
   PassGraph& pass_;
   bool constants_;
   std::vector<Facts> facts_;
-  std::map<std::tuple<Index, bool, Id>, Index> scope_by_key_;
+  
 };
 
 }  // namespace

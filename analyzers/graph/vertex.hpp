@@ -73,12 +73,12 @@ struct Edge {
   std::vector<std::size_t> findings;  // those whose path it lies on
 };
 
-// A module, or the ops of an earlier pass. Scope 0 is the program itself.
+// One call of a module, or the ops of an earlier pass. Scope 0 is the program itself.
 struct Scope {
   std::string name;
   std::string type;
   Index parent = 0;
-  bool module = false;
+  Id module = 0;
 };
 
 }  // namespace gradsan::graph

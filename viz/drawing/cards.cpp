@@ -203,6 +203,15 @@ class CardWriter {
     }
   }
 
+  void add_steps(Card& card, const std::vector<Index>& inside) const {
+    constexpr std::size_t fewest = 4;
+    std::size_t steps = 0;
+    for (const Index index : inside) {
+      if (chained_.contains(index) && !scene_.items[index].layers) steps = std::max(steps, scene_.items[index].children.size());
+    }
+    if (steps >= fewest) card.rows.push_back({Style::plain, fmt::format("× {} steps inside", with_commas(steps)), ""});
+  }
+
   // What a closed group tells of the findings inside it.
   void add_inner_marks(Card& card, const std::vector<Index>& inside) const {
     std::set<std::pair<std::size_t, bool>> found;
@@ -263,7 +272,8 @@ class CardWriter {
     } else if (item.type == Item::Type::repeat) {
       card.title = fmt::format("× {}{}", with_commas(item.children.size()),
                                chained_.contains(index) ? item.layers ? " layers" : " steps" : "");
-      card.heading = item.layers ? module_range(index) : shorten(list_some(op_names(item), 4), text_width);
+      card.heading = module_range(index);
+ if (card.heading.empty() && scene_.items[scene_.items[item.children[0]].children[0]].module == 0) card.heading = shorten(list_some(op_names(item), 4), text_width);
     } else if (item.length == 0) {
       card.title = counted(item.children.size(), "tensor");
     } else {
@@ -286,11 +296,12 @@ class CardWriter {
       card.tooltip =
           fmt::format("{}:{}\n{}\n{}", where.file, where.line, trim(where.text), list_some(ops, 12));
       card.rows.push_back(
-          {Style::quiet, card.heading.empty() ? counted(item.length, "op") : card.heading, place(where)});
+          {Style::quiet, !card.heading.empty() ? card.heading : item.length == 1 ? ops[0] : counted(item.length, "op"), place(where)});
       card.no_gradient =
           std::ranges::none_of(inside, [&](Index part) { return scene_.items[part].vertex.reached; });
     }
     add_parameters(card, inside, item.type == Item::Type::module ? card.heading : "");
+    if (item.type != Item::Type::repeat) add_steps(card, inside);
     if (card.no_gradient) card.rows.push_back({Style::quiet, "no gradient", ""});
     add_inner_marks(card, inside);
     return card;

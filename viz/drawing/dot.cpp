@@ -120,6 +120,7 @@ std::string box(Index index, const Card& card) {
   if (guilty)
     rows += row(font("✖ " + card.band, 13, "#ffffff", true), "",
                 fmt::format(R"( cellpadding="5" bgcolor="{}")", tone.line));
+  if (guilty) rows += row("", "", R"( height="3")");
   const std::string title = look.sign.empty() ? card.title : fmt::format("{} {}", look.sign, card.title);
   rows += row(font(title, view ? 10 : 12, view || card.no_gradient ? quiet : ink, !view),
               font(card.aside, 9.5, ink, false, mono));

@@ -103,12 +103,14 @@ class Folder {
   bool says_more_closed(Index group) const {
     const Item& item = items_[group];
     if (item.type != Type::module) return false;
+    // So does `autograd.grad`, whose ops are PyTorch's derivative formulas.
+    if (item.module == 0 && !scopes_[item.vertex.scope].name.empty()) return true;
     const std::vector<Index> inside = scene_.below(group);
     const graph::Id site = items_[scene_.sequence[item.first]].vertex.site;
     return std::all_of(inside.begin() + 1, inside.end(), [&](Index index) {
       const Item& part = items_[index];
       if (part.is_group())
-        return part.type != Type::module && !(part.type == Type::repeat && part.children.size() > 3);
+        return part.type != Type::module;
       return part.length == 0 || part.vertex.site == site;
     });
   }

@@ -35,8 +35,7 @@ class Simplifier {
       for (Link& link : into_[index]) {
         if (dropped_[link.from] && !into_[link.from].empty()) skip_parameter_view(link);
       }
-      if (!graph::pinned(vertices_[index]))
-        std::erase_if(into_[index], [&](const Link& link) { return drop_constant(link.from); });
+      std::erase_if(into_[index], [&](const Link& link) { return drop_constant(link); });
       if (into_[index].size() != 1 || !reshapes(vertices_[index]) || graph::pinned(vertices_[index]))
         continue;
       const Index source = into_[index][0].from;
@@ -53,11 +52,16 @@ class Simplifier {
  private:
   void skip_parameter_view(Link& link) { link.from = into_[link.from][0].from; }
 
-  bool drop_constant(Index index) {
+  bool drop_constant(const Link& link) {
+    const Index index = link.from;
     const Vertex& vertex = vertices_[index];
+    const Vertex& user = vertices_[link.to];
     if (vertex.kind != Kind::input || !vertex.marks.empty()) return false;
+    if (graph::pinned(user) && (link.kind != graph::EdgeKind::constant || user.reached)) return false;
     const bool scalar = !vertex.layouts.empty() && tables_.layouts[vertex.layouts[0]].sizes.empty();
-    if (vertex.data && !(scalar && vertex.detail.empty())) return false;
+    // An optimizer's state is made out of sight, and so looks like data.
+    const bool state = vertex.site == 0 && graph::pinned(user);
+    if (vertex.data && !state && !(scalar && vertex.detail.empty())) return false;
     dropped_[index] = --uses_[index] == 0;
     return true;
   }
