@@ -240,6 +240,21 @@ def test_an_op_for_symmetric_matrices_is_judged_among_them():
     assert gradsan.check(torch.linalg.eigh, x).findings
 
 
+@pytest.mark.parametrize("size", [0.0, 0.3])
+def test_an_op_for_triangular_matrices_is_judged_among_them(size):
+    x = (size * torch.rand(3, 3)).requires_grad_()
+    assert gradsan.check(lambda x: torch.cholesky_solve(torch.ones(3, 1), x.tril() + torch.eye(3)), x).passed
+
+
+def test_an_op_for_log_probabilities_is_judged_among_them():
+    def loss(x):
+        return nn.functional.ctc_loss(x, torch.tensor([[1, 2], [3, 3]]), [6, 5], [2, 2])
+
+    logits = torch.randn(6, 2, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert gradsan.check(lambda x: loss(x.log_softmax(-1)), logits).passed
+    assert gradsan.check(loss, logits).findings  # PyTorch's gradient is wrong without the log_softmax
+
+
 def test_a_matrix_that_is_symmetric_by_chance_hides_no_transpose():
     class Double(torch.autograd.Function):
         forward = staticmethod(lambda ctx, x: torch.from_numpy(2 * x.detach().numpy()))

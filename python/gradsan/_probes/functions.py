@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from gradsan._probes import domains
 from gradsan._probes.fork import Probe, ProbeFailed, take_snapshot
 from gradsan._probes.tensors import dtype_name, number, physical, require_cpu, unobserved
 
@@ -203,24 +204,17 @@ class _Input:
         finite = self._tensor.double().nan_to_num(0, 0, 0)
         scale = number(finite.square().mean().sqrt()) or 1.0
         self._steps = [scale * step for step in _STEPS.get(self._tensor.dtype, _HALF_STEPS)]
-        self._symmetric = self._assumes_symmetry(finite)
+        noise = torch.randn(finite.shape, dtype=torch.float64, generator=self.generator)
+        self._projections = domains.projections(self._tensor.double(), noise, self._effect)
 
-    def _assumes_symmetry(self, matrix: Any) -> bool:
-        """Like `eigh`, which reads one triangle: its gradient holds only among symmetric matrices."""
-        if matrix.dim() < 2 or not 1 < matrix.shape[-1] == matrix.shape[-2]:
-            return False
-        if number((matrix - matrix.mT).norm()) > 1e-4 * number(matrix.norm()):
-            return False
-        noise = torch.randn(matrix.shape, dtype=torch.float64, generator=self.generator)
-        changes = []
-        for direction in (noise.triu(1), noise.tril(-1), noise - noise.mT):
-            pair = self._pair(direction, self._steps[1])
-            changes.append(abs(pair[0] - pair[1]) if pair else math.nan)
-        return min(changes) < 1e-4 * max(changes)
+    def _effect(self, direction: Any) -> float:
+        pair = self._pair(direction, self._steps[1])
+        return abs(pair[0] - pair[1]) if pair else math.nan
 
     def _allowed(self, direction: Any) -> Any:
-        shaped = direction.view(self._tensor.shape)
-        return ((shaped + shaped.mT) / 2).flatten() if self._symmetric else direction
+        for project in self._projections:
+            direction = project(direction.reshape(self._tensor.shape)).flatten()
+        return direction
 
     def measurements(self) -> Iterator[dict[str, Any]]:
         size = self._tensor.numel()
@@ -246,7 +240,7 @@ class _Input:
 
     def _pair(self, direction: Any, step: float) -> list[float] | None:
         """The objective a step to either side, or None where that leaves the forward's domain."""
-        change = step * direction.view(self._tensor.shape)
+        change = step * direction.reshape(self._tensor.shape)
         try:
             pair = [self.objective(self.index, self._moved(sign * change)) for sign in (1, -1)]
         except Exception:
