@@ -12,19 +12,16 @@ namespace {
 const std::string declarations =
     R"({"e":"header","version":1,"recorder":"engine","framework":"test","program":"p.cpp","cwd":"/"}
 {"e":"file","id":1,"path":"p.cpp"}
-{"e":"site","id":1,"file":1,"line":3,"text":"y = tanh(x)"
-}
-{"e" : "site", "id" : 2, "file" : 1, "line" : 4, "text" : "y.data().tanh_()"} {
-  "e" : "layout", "id" : 1, "dtype" : "float32", "sizes" : [2], "strides" : [1]
-}
-{
-  "e" : "def", "id" : 1, "name" : "tanh", "overload" : "", "params" : ["self"]
-}
+{"e":"site","id":1,"file":1,"line":3,"text":"y = tanh(x);"}
+{"e":"site","id":2,"file":1,"line":4,"text":"y.data().tanh_();"}
+{"e":"layout","id":1,"dtype":"float32","sizes":[2],"strides":[1]}
+{"e":"def","id":1,"name":"tanh","overload":"","params":["self"]}
 {"e":"def","id":2,"name":"tanh_","overload":"","params":["self"],"writes":[0]}
 )";
 
 const std::string corrupting_run =
-    declarations + R"({"e":"op","id":1,"def":1,"site":1,"in":[[1,1,1,0,0,3,0]],"args":[{"t":0}],"out":[[2,2,1,0,0,1,0]]}
+    declarations +
+    R"({"e":"op","id":1,"def":1,"site":1,"in":[[1,1,1,0,0,3,0]],"args":[{"t":0}],"out":[[2,2,1,0,0,1,0]]}
 {"e":"node","id":1,"type":"AccumulateGrad","next":[],"leaf":[1,1,1,0,0,3,0]}
 {"e":"node","id":2,"type":"TanhBackward0","next":[[1,0]],"op":1,"out":[2],"saved":[{"name":"result","t":[2,2,1,0,0,1,0]}]}
 {"e":"cut","id":2,"how":"data","site":2,"from":[2,2,1,0,0,1,0],"to":[3,2,1,0,0,0,0]}
