@@ -24,6 +24,10 @@ const OpDef* find_op(std::string_view name);
 /// outputs with lists flattened. Throws Error for an unknown overload and for bad arguments.
 std::vector<Tensor> call_op(const OpDef& op, std::string_view overload, std::span<const Arg> args);
 
+/// Whether the op's derivative jumps at some values of its floating operands, so that a replay needs those of
+/// the run. `relu` is not among them: its result tells.
+bool has_kink(std::string_view name);
+
 /// Sorted.
 std::vector<std::string> op_names();
 

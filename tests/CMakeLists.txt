@@ -23,7 +23,7 @@ gradsan_add_tests(rules gradsan_analyzers)
 gradsan_add_tests(check gradsan_analyzers)
 gradsan_add_tests(viz gradsan_viz)
 
-foreach(folder bench fuzz parity)
+foreach(folder bench engine fuzz parity)
   if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
     add_subdirectory(${folder})
   endif()

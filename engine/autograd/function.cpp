@@ -13,7 +13,9 @@ size_t position_of(const Tensor& tensor, TensorList tensors) {
   return std::find_if(tensors.begin(), tensors.end(), same) - tensors.begin();
 }
 
-bool contains(TensorList tensors, const Tensor& tensor) { return position_of(tensor, tensors) < tensors.size(); }
+bool contains(TensorList tensors, const Tensor& tensor) {
+  return position_of(tensor, tensors) < tensors.size();
+}
 
 bool shares_storage_with(const Tensor& x, TensorList others) {
   return std::any_of(others.begin(), others.end(), [&](const Tensor& other) {
@@ -27,7 +29,9 @@ class ForwardContext final : public Context {
 
   void save_for_backward(TensorList tensors) override { to_save = tensors.vec(); }
   Tensor saved(size_t) override { fail("saved() is for backward"); }
-  bool needs_input_grad(size_t index) const override { return index < node_.next.size() && node_.next[index].node; }
+  bool needs_input_grad(size_t index) const override {
+    return index < node_.next.size() && node_.next[index].node;
+  }
   void mark_dirty(const Tensor& input) override { dirty.push_back(input); }
   void mark_non_differentiable(const Tensor& output) override { constant.push_back(output); }
 
@@ -42,7 +46,10 @@ class ForwardContext final : public Context {
 class FunctionNode final : public Node, private Context {
  public:
   FunctionNode(const Function& function, TensorList inputs) : definition_(function.definition_) {
-    for (const Tensor& input : inputs) next.push_back(is_grad_enabled() && input.defined() ? edge_of(input) : Edge{});
+    for (const Tensor& input : inputs) {
+      next.push_back(is_grad_enabled() && input.defined() ? edge_of(input) : Edge{});
+      is_defined_.push_back(input.defined());
+    }
     tracked_ = std::any_of(next.begin(), next.end(), [](const Edge& edge) { return !!edge.node; });
     seal();
   }
@@ -51,6 +58,7 @@ class FunctionNode final : public Node, private Context {
   std::string_view op_name() const override { return definition_->name; }
 
   std::vector<Tensor> forward(TensorList inputs) {
+    record::FunctionEvent event(definition_->name, definition_->backward.where, inputs);
     ForwardContext context(*this);
     std::vector<Tensor> returned;
     {
@@ -68,6 +76,7 @@ class FunctionNode final : public Node, private Context {
     results.reserve(returned.size());
     for (const Tensor& tensor : returned) results.push_back(adopt(tensor, inputs, context));
     if (tracked_) save_all(context.to_save, inputs, returned, results);
+    function_id_ = event.finish(results, context.dirty, is_unique() ? nullptr : this);
     return results;
   }
 
@@ -75,6 +84,7 @@ class FunctionNode final : public Node, private Context {
     for (size_t i = 0; i < outputs.size(); ++i) {
       if (!incoming[i].defined()) incoming[i] = zeros(outputs[i].sizes, outputs[i].dtype);
     }
+    if (record::on()) record::function_gradients(function_id_, true, TensorList(incoming, outputs.size()));
     std::vector<Tensor> gradients;
     {
       const UserCode user_code;
@@ -83,9 +93,12 @@ class FunctionNode final : public Node, private Context {
     const Override site(thread_state.site, &definition_->backward.where);
     require(gradients.size() == next.size(), "backward returned ", gradients.size(), " gradients for ",
             next.size(), " inputs");
+    std::vector<Tensor> by_defined_input;
     for (size_t i = 0; i < next.size(); ++i) {
-      if (needed[i]) outgoing[i] = std::move(gradients[i]);
+      if (needed[i] && gradients[i].defined()) outgoing[i] = fit_gradient(gradients[i], next[i], i);
+      if (is_defined_[i]) by_defined_input.push_back(outgoing[i]);
     }
+    if (record::on()) record::function_gradients(function_id_, false, by_defined_input);
   }
 
  private:
@@ -93,13 +106,15 @@ class FunctionNode final : public Node, private Context {
   /// dirty, since forward may have returned an input or something that it keeps.
   Tensor adopt(const Tensor& tensor, TensorList inputs, const ForwardContext& context) {
     require(tensor.defined(), "forward returned an undefined tensor");
-    const bool differentiable = tracked_ && is_floating(tensor.dtype()) && !contains(context.constant, tensor);
+    const bool differentiable =
+        tracked_ && is_floating(tensor.dtype()) && !contains(context.constant, tensor);
     if (contains(context.dirty, tensor)) {
       differentiable ? rebase(tensor, *this) : add_output(tensor, false);
       return tensor;
     }
     Tensor result = snapshot(tensor);
-    if (differentiable && shares_storage_with(tensor, inputs)) mark_view(result, tensor, ViewOrigin::custom_function);
+    if (differentiable && shares_storage_with(tensor, inputs))
+      mark_view(result, tensor, ViewOrigin::custom_function);
     add_output(result, differentiable);
     return result;
   }
@@ -120,7 +135,8 @@ class FunctionNode final : public Node, private Context {
 
   Tensor saved(size_t index) override {
     const Entry entry(definition_->name, where);
-    require(index < positions_.size(), "forward saved ", positions_.size(), " tensors, so there is no number ", index);
+    require(index < positions_.size(), "forward saved ", positions_.size(),
+            " tensors, so there is no number ", index);
     return positions_[index] ? unpack(Node::saved[*positions_[index]]) : Tensor();
   }
   bool needs_input_grad(size_t index) const override { return index < next.size() && next[index].node; }
@@ -130,11 +146,14 @@ class FunctionNode final : public Node, private Context {
 
   std::shared_ptr<const Function::Definition> definition_;
   std::vector<std::optional<size_t>> positions_;  ///< In `saved`, of each tensor that forward named.
+  Small<bool, 8> is_defined_;
   bool tracked_ = false;
+  TraceId function_id_ = 0;
 };
 
 Function::Function(std::string name, Step forward, Step backward)
-    : definition_(std::make_shared<Definition>(Definition{std::move(name), std::move(forward), std::move(backward)})) {}
+    : definition_(std::make_shared<Definition>(
+          Definition{std::move(name), std::move(forward), std::move(backward)})) {}
 
 std::vector<Tensor> Function::apply(TensorList inputs, CallSite where) const {
   const Entry entry(definition_->name, where);

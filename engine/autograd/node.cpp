@@ -32,6 +32,7 @@ void destroy(Node* node) {
   destroying = true;
   while (Node* dying = waiting) {
     waiting = dying->next_to_destroy_;
+    if (dying->trace_id != 0) record::node_dies(*dying);
     delete dying;
   }
   destroying = false;
@@ -61,15 +62,20 @@ void Node::save(const Tensor& tensor, std::string_view name, SavedTensor::Role r
   using Role = SavedTensor::Role;
   const TensorImpl& source = impl(tensor);
   if (source.version->inference) {
-    fail_as(ErrorKind::other, {"a tensor made in inference mode cannot be saved for backward; clone it first"},
-            {tensor});
+    fail_as(ErrorKind::other,
+            {"a tensor made in inference mode cannot be saved for backward; clone it first"}, {tensor});
   }
   const bool is_result = role == Role::result;
   if (is_result && source.grad_fn.get() != this) role = Role::as_is;
-  // A leaf is kept itself, so that backward sees `set_data` as it does in PyTorch.
-  const bool keeps_handle = source.number || (source.wants_grad && !source.grad_fn) || role == Role::as_is;
+  // A leaf and its views can be part of no cycle. They are kept themselves, so that backward sees `set_data`
+  // as it does in PyTorch.
+  const TensorImpl& root = source.base.defined() && source.grad_fn ? impl(source.base) : source;
+  const bool on_leaf = root.wants_grad && !root.grad_fn && !is_result;
+  const bool keeps_handle = source.number || on_leaf || role == Role::as_is;
   saved.push_back({keeps_handle && !is_result ? tensor : snapshot(tensor), source.version->value, name,
-                   static_cast<std::uint32_t>(index), keeps_handle ? Role::as_is : role, is_result});
+                   static_cast<std::uint32_t>(index), keeps_handle ? Role::as_is : role, is_result,
+                   source.number});
+  if (record::on() && !source.number) record::saves(saved.back(), tensor);
 }
 
 void Node::check(const SavedTensor& entry) const {
@@ -101,7 +107,10 @@ Tensor Node::unpack(const SavedTensor& entry) {
 
 void Node::free_saved() {
   if (saved.empty()) return;
-  for (SavedTensor& entry : saved) entry.tensor = Tensor();
+  for (SavedTensor& entry : saved) {
+    entry.frozen = {};
+    entry.tensor = Tensor();
+  }
   freed_by_ = current_site();
 }
 
@@ -163,9 +172,11 @@ Edge edge_of(const Tensor& x) {
   return tensor.wants_grad ? Edge{tensor.accumulator, 0} : Edge{};
 }
 
-Tensor fit_gradient(Tensor gradient, const Node::Output& output) {
+Tensor fit_gradient(Tensor gradient, const Edge& edge, size_t input) {
+  const Node::Output& output = edge.node->outputs[edge.output];
   if (gradient.sizes() != IntList(output.sizes)) {
-    if (!broadcasts_to(output.sizes, gradient.sizes())) return {};
+    require(broadcasts_to(output.sizes, gradient.sizes()), "backward gave the gradient ", gradient,
+            " for input ", input, " of sizes ", output.sizes);
     gradient = sum_to_size(gradient, output.sizes);
   }
   return gradient.dtype() == output.dtype ? std::move(gradient) : gradient.to(output.dtype);

@@ -5,6 +5,7 @@
 #include <mutex>
 
 #include "engine/core/tensor_impl.hpp"
+#include "engine/record/frozen.hpp"
 
 namespace gradsan::detail {
 
@@ -25,6 +26,8 @@ struct SavedTensor {
   std::uint32_t index = 0;  ///< Of the input or the result.
   Role role = Role::as_is;
   bool is_result = false;
+  bool is_number = false;
+  Ref<Frozen> frozen;  ///< While recording, its bytes at saving.
 };
 
 class Accumulator;
@@ -84,7 +87,7 @@ class Node : public Counted {
   std::shared_ptr<OutputHooks> hooks;
   std::uint64_t sequence = 0;
   CallSite where;
-  TraceId trace_id = 0;
+  TraceId trace_id = 0, trace_site = 0;
 
  private:
   friend void destroy(Node* node);
@@ -110,8 +113,10 @@ class Accumulator final : public Node {
   /// Null for an orphan. Only the thread that holds the tensor can rely on it.
   TensorImpl* owner() const { return owner_; }
 
+  std::string name;  ///< For a recording that starts later.
+
  private:
-  std::mutex mutex_;
+  std::recursive_mutex mutex_;
   TensorImpl* owner_ = nullptr;
   Tensor grad_;
 };
@@ -119,8 +124,9 @@ class Accumulator final : public Node {
 /// Where the gradient of `x` goes. For a view this first catches up with writes to its base.
 Edge edge_of(const Tensor& x);
 
-/// Sums a gradient down to an output's sizes and converts its type. Undefined if it does not fit.
-Tensor fit_gradient(Tensor gradient, const Node::Output& output);
+/// Sums a gradient down to the sizes that `edge` expects and converts its type. The error for one that does
+/// not fit names `input`.
+Tensor fit_gradient(Tensor gradient, const Edge& edge, size_t input);
 
 /// `sum + term`, in place where nobody can tell.
 Tensor add_gradients(Tensor sum, Tensor term);

@@ -1,9 +1,8 @@
 #include "engine/autograd/pass.hpp"
 
-#include <bit>
-
 #include "engine/core/errors.hpp"
 #include "engine/core/state.hpp"
+#include "engine/kernels/memory.hpp"
 #include "engine/record/hooks.hpp"
 
 namespace gradsan::detail {
@@ -29,7 +28,8 @@ class Schedule {
       }
     }
     const auto is_later = [](const Task& a, const Task& b) { return a.sequence > b.sequence; };
-    if (!std::is_sorted(tasks.begin(), tasks.end(), is_later)) std::sort(tasks.begin(), tasks.end(), is_later);
+    if (!std::is_sorted(tasks.begin(), tasks.end(), is_later))
+      std::sort(tasks.begin(), tasks.end(), is_later);
     for (size_t i = 0; i < tasks.size(); ++i) {
       slot(tasks[i].node).task = i;
       tasks[i].first_gradient = std::exchange(gradient_count, gradient_count + tasks[i].node->outputs.size());
@@ -95,8 +95,16 @@ class Pass {
         inputs_(inputs),
         schedule_(roots),
         gradients_(schedule_.gradient_count),
-        results_(inputs.size()) {
+        results_(inputs.size()),
+        event_(request) {
     if (!inputs.empty()) schedule_.restrict_to(inputs);
+    if (record::attached && !record::muted && !thread_state.in_kernel) {
+      std::vector<Node*> nodes;
+      for (const Schedule::Task& task : schedule_.tasks) {
+        if (task.runs) nodes.push_back(task.node);
+      }
+      event_.begin(roots, nodes);
+    }
     for (size_t i = 0; i < roots.size(); ++i) send(request.seeds[i], roots[i], i);
   }
 
@@ -109,18 +117,23 @@ class Pass {
       if (task.runs) run_node(*task.node, incoming);
       std::fill_n(incoming, task.node->outputs.size(), Tensor());
     }
+    event_.finish(results_);
     return std::move(results_);
   }
 
  private:
   void run_node(Node& node, Tensor* incoming) {
     Small<bool, 8> needed;
-    for (const Edge& edge : node.next) needed.push_back(inputs_.empty() ? !!edge.node : !!schedule_.target(edge));
+    for (const Edge& edge : node.next)
+      needed.push_back(inputs_.empty() ? !!edge.node : !!schedule_.target(edge));
     Small<Tensor, 4> outgoing(node.next.size());
+    if (event_) event_.enters(node, TensorList(incoming, node.outputs.size()));
     {
-      const Override site(thread_state.site, &node.where);
+      // What a derivative computes belongs to the line of its op, and accumulating to the pass.
+      const Override site(thread_state.site, node.next.empty() ? thread_state.site : &node.where);
       const Override op(thread_state.op, node.op_name());
       node.run(incoming, needed, outgoing.data());
+      if (event_ && !outgoing.empty()) event_.leaves(node, outgoing);
       // Letting go of these first lets a gradient that was only passed on be added to in place.
       for (size_t i = 0; i < node.outputs.size(); ++i) incoming[i] = Tensor();
       for (size_t i = 0; i < outgoing.size(); ++i) {
@@ -131,14 +144,7 @@ class Pass {
   }
 
   void send(Tensor gradient, const Edge& edge, size_t position) {
-    const Node::Output& expected = edge.node->outputs[edge.output];
-    const TensorImpl& given = impl(gradient);
-    if (given.dtype != expected.dtype || IntList(given.sizes) != IntList(expected.sizes)) {
-      Tensor fitted = fit_gradient(gradient, expected);
-      require(fitted.defined(), "backward gave the gradient ", gradient, " for input ", position, " of sizes ",
-              expected.sizes);
-      gradient = std::move(fitted);
-    }
+    gradient = fit_gradient(std::move(gradient), edge, position);
     Tensor& sum = gradients_[schedule_.find(edge.node.get())->first_gradient + edge.output];
     sum = sum.defined() ? add_gradients(std::move(sum), std::move(gradient)) : std::move(gradient);
   }
@@ -149,21 +155,24 @@ class Pass {
       if (incoming[entry.output].defined()) run_hook(entry, incoming[entry.output]);
     }
     for (const OutputHooks::Retained& entry : hooks.retained) {
-      if (incoming[entry.output].defined()) static_cast<Accumulator&>(*entry.accumulator).add(incoming[entry.output]);
+      if (incoming[entry.output].defined())
+        static_cast<Accumulator&>(*entry.accumulator).add(incoming[entry.output]);
     }
   }
 
-  static void run_hook(const OutputHooks::Registered& entry, Tensor& gradient) {
+  void run_hook(const OutputHooks::Registered& entry, Tensor& gradient) {
+    const Tensor before = event_ ? dense_copy(gradient, gradient.dtype()) : Tensor();
     Tensor replacement;
     {
       const UserCode user_code;
       replacement = entry.hook(gradient);
     }
-    if (!replacement.defined()) return;
+    if (!replacement.defined()) replacement = gradient;
     const Override site(thread_state.site, &entry.where);
     require(replacement.sizes() == gradient.sizes() && replacement.dtype() == gradient.dtype(),
             "a hook replaced the gradient ", gradient, " by ", replacement);
     gradient = std::move(replacement);
+    if (event_) event_.hook_ran(entry.trace_id, entry.where, before, gradient);
   }
 
   void capture(const Node& node, const Tensor* incoming) {
@@ -177,13 +186,15 @@ class Pass {
   Schedule schedule_;
   std::vector<Tensor> gradients_;
   std::vector<Tensor> results_;
+  record::PassEvent event_;
 };
 
 Small<Edge, 2> edges_of(TensorList tensors, const char* what) {
   Small<Edge, 2> edges;
   for (const Tensor& tensor : tensors) {
     if (edges.push_back(edge_of(tensor)).node) continue;
-    fail_as(ErrorKind::no_graph, {what, " ", edges.size() - 1, " does not require grad and has no graph"}, {tensor});
+    fail_as(ErrorKind::no_graph, {what, " ", edges.size() - 1, " does not require grad and has no graph"},
+            {tensor});
   }
   return edges;
 }

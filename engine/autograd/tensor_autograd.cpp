@@ -23,18 +23,23 @@ Edge edge_for_hook(const Tensor& x) {
 
 bool is_grad_enabled() { return thread_state.grad_enabled && !thread_state.in_kernel; }
 
-GradMode::GradMode(bool enabled) : previous_(std::exchange(thread_state.grad_enabled, enabled)) {}
+GradMode::GradMode(bool enabled, CallSite where)
+    : previous_(std::exchange(thread_state.grad_enabled, enabled)) {
+  if (previous_ && !enabled && thread_state.site == nullptr && record::on()) record::no_grad(where);
+}
+
 GradMode::~GradMode() { thread_state.grad_enabled = previous_; }
 
-InferenceMode::InferenceMode() : previous_(std::exchange(thread_state.inference, true)) {}
+InferenceMode::InferenceMode(CallSite where)
+    : no_grad_(where), previous_(std::exchange(thread_state.inference, true)) {}
 InferenceMode::~InferenceMode() { thread_state.inference = previous_; }
 
 bool Tensor::requires_grad() const { return impl(*this).physical().requires_grad(); }
 
 bool Tensor::is_leaf() const {
   const TensorImpl& tensor = impl(*this).physical();
-  const bool gains_history = tensor.base.defined() && tensor.view_version != tensor.version->value &&
-                             tensor.base.requires_grad();
+  const bool gains_history =
+      tensor.base.defined() && tensor.view_version != tensor.version->value && tensor.base.requires_grad();
   return !tensor.grad_fn && !gains_history;
 }
 
@@ -49,12 +54,11 @@ Tensor Tensor::requires_grad_(bool required, CallSite where) const {
   if (!is_leaf() || impl_->wants_grad == required) return *this;
   impl_->wants_grad = required;
   if (required) Accumulator::of(*impl_).outputs[0] = {impl_->sizes, impl_->dtype};
+  if (required && record::on()) record::parameter(*this);
   return *this;
 }
 
-Tensor Tensor::grad() const {
-  return impl(*this).accumulator ? Accumulator::of(*impl_).grad() : Tensor();
-}
+Tensor Tensor::grad() const { return impl(*this).accumulator ? Accumulator::of(*impl_).grad() : Tensor(); }
 
 void Tensor::set_grad(const Tensor& gradient, CallSite where) const {
   const Entry entry("set_grad", where);
@@ -65,6 +69,7 @@ void Tensor::set_grad(const Tensor& gradient, CallSite where) const {
             " does not match the tensor ", *this);
     require(!gradient.is_same(*this), "a tensor cannot be its own gradient");
   }
+  if (record::on()) record::set_grad(*this, gradient);
   Accumulator::of(*impl_).set_grad(gradient);
 }
 
@@ -83,7 +88,8 @@ std::function<void()> Tensor::register_hook(Hook hook, CallSite where) const {
   require(hook != nullptr, "the hook is empty");
   const Edge edge = edge_for_hook(*this);
   OutputHooks& hooks = edge.node->make_hooks();
-  hooks.hooks.push_back({edge.output, ++hooks.last_key, std::move(hook), where});
+  hooks.hooks.push_back(
+      {edge.output, ++hooks.last_key, std::move(hook), where, record::on() ? record::hook(*this) : 0});
   return [weak = std::weak_ptr(edge.node->hooks), key = hooks.last_key] {
     if (const auto alive = weak.lock()) {
       std::erase_if(alive->hooks, [key](const auto& other) { return other.key == key; });
@@ -99,6 +105,7 @@ Tensor Tensor::detach(CallSite where) const {
   const Entry entry("detach", where);
   if (impl(*this).is_batched()) return batched(impl_->unbatched.detach(), impl_->level);
   Tensor result = snapshot(*this);
+  if (record::on()) record::cut(record::Cut::detach, *this, result);
   return result;
 }
 
@@ -107,6 +114,7 @@ Tensor Tensor::data(CallSite where) const {
   if (impl(*this).is_batched()) return batched(impl_->unbatched.data(), impl_->level);
   Tensor result = snapshot(*this);
   impl(result).version = Ref<Version>::make();
+  if (record::on()) record::cut(record::Cut::data, *this, result);
   return result;
 }
 
@@ -115,13 +123,17 @@ void Tensor::set_data(const Tensor& other, CallSite where) const {
   refuse_under_vmap(*this);
   refuse_under_vmap(other);
   require(!requires_grad() || is_floating(other.dtype()), "a tensor that requires grad cannot hold ", other);
+  if (record::on()) record::assigns(*this, other);
   impl_->copy_layout(*other.impl_);
   impl_->storage = other.impl_->storage;
   if (impl_->accumulator) impl_->accumulator->outputs[0] = {impl_->sizes, impl_->dtype};
 }
 
-Tensor Tensor::named(std::string_view, CallSite where) const {
+Tensor Tensor::named(std::string_view name, CallSite where) const {
   const Entry entry("named", where);
+  refuse_under_vmap(*this);
+  if (record::on()) record::name(*this, name);
+  Accumulator::of(*impl_).name = name;
   return *this;
 }
 

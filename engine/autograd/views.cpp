@@ -8,11 +8,11 @@ namespace {
 const char* describe_origin(ViewOrigin origin) {
   switch (origin) {
     case ViewOrigin::no_grad:
-      return "was taken without grad mode";
+      return "was taken without grad mode (no_grad)";
     case ViewOrigin::one_of_many:
       return "is one of several that one op returned";
     default:
-      return "was returned by a custom function";
+      return "was returned by a custom Function";
   }
 }
 
@@ -20,15 +20,20 @@ const char* describe_origin(ViewOrigin origin) {
 void set_history(const Tensor& x, Node& node) {
   TensorImpl& tensor = impl(x);
   if (tensor.accumulator && tensor.grad_fn && tensor.grad_fn->hooks) {
-    const auto is_own = [&](const auto& entry) { return entry.accumulator.get() == tensor.accumulator.get(); };
+    const auto is_own = [&](const auto& entry) {
+      return entry.accumulator.get() == tensor.accumulator.get();
+    };
     if (std::erase_if(tensor.grad_fn->hooks->retained, is_own) > 0) {
-      node.make_hooks().retained.push_back({static_cast<std::uint32_t>(node.outputs.size()), tensor.accumulator});
+      node.make_hooks().retained.push_back(
+          {static_cast<std::uint32_t>(node.outputs.size()), tensor.accumulator});
     }
   }
   node.add_output(x, true);
 }
 
-bool shares_base_storage(const TensorImpl& view) { return view.storage.get() == impl(view.base).storage.get(); }
+bool shares_base_storage(const TensorImpl& view) {
+  return view.storage.get() == impl(view.base).storage.get();
+}
 
 }  // namespace
 
@@ -63,7 +68,8 @@ void refresh_view(const Tensor& view) {
 void check_writable(const Tensor& x, bool tracked) {
   const TensorImpl& tensor = impl(x);
   if (tensor.version->inference && !thread_state.inference) {
-    fail_as(ErrorKind::other, {"a tensor made in inference mode cannot be written outside it; clone it first"}, {x});
+    fail_as(ErrorKind::other,
+            {"a tensor made in inference mode cannot be written outside it; clone it first"}, {x});
   }
   if (!tracked) return;
   if (tensor.view_origin != ViewOrigin::ordinary) {

@@ -17,8 +17,10 @@ void fail_as(ErrorKind kind, Values message, TensorList tensors, const Node* nod
   const bool located = thread_state.site != nullptr;
   std::string text = concat(message);
   if (located && !thread_state.op.empty()) text = concat({thread_state.op, ": ", text});
-  if (record::on()) record::error(kind, text, tensors, node);
-  throw Error(located && current_site().line() != 0 ? concat({text, " (at ", describe(current_site()), ")"}) : text, current_site());
+  record::error(kind, text, tensors, node);
+  throw Error(
+      located && current_site().line() != 0 ? concat({text, " (at ", describe(current_site()), ")"}) : text,
+      current_site());
 }
 
 }  // namespace gradsan::detail

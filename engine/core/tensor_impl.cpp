@@ -6,6 +6,7 @@
 #include "engine/core/errors.hpp"
 #include "engine/core/state.hpp"
 #include "engine/kernels/memory.hpp"
+#include "engine/record/frozen.hpp"
 #include "engine/record/hooks.hpp"
 
 namespace gradsan {
@@ -14,7 +15,7 @@ using namespace detail;
 TensorImpl::TensorImpl() = default;
 
 TensorImpl::~TensorImpl() {
-  if (trace_id != 0) record::tensor_dies(*this);
+  if (trace_role == TraceRole::followed) record::tensor_dies(*this);
   if (accumulator) static_cast<Accumulator&>(*accumulator).orphan();
 }
 
@@ -57,8 +58,8 @@ void TensorImpl::fail_undefined() { fail_as(ErrorKind::other, {"the tensor is un
 
 void TensorImpl::fail_out_of_bounds() {
   fail_as(ErrorKind::storage,
-          {"a tensor of sizes ", sizes, " and strides ", strides, " at offset ", offset, " needs a storage of ",
-           end_byte, " bytes, but its storage has ", storage->bytes},
+          {"a tensor of sizes ", sizes, " and strides ", strides, " at offset ", offset,
+           " needs a storage of ", end_byte, " bytes, but its storage has ", storage->bytes},
           {handle()});
 }
 
@@ -72,6 +73,9 @@ void attach_new_storage(TensorImpl& tensor) {
 }
 
 }  // namespace
+
+Storage::Storage(int64_t size) : block(size), bytes(size) {}
+Storage::~Storage() = default;
 
 void Storage::resize(int64_t size) {
   Block resized(size);

@@ -10,14 +10,26 @@ namespace gradsan::detail {
 /// The recorder's number for an object; 0 until it meets it.
 using TraceId = std::uint64_t;
 
+struct Frozen;
+void destroy(Frozen* frozen);
+
+/// Whether the trace hears of a tensor's death. Most tensors simply die with their storage.
+enum class TraceRole : std::uint8_t { plain, followed, stand_in };
+
 struct Storage : Counted {
-  explicit Storage(int64_t size) : block(size), bytes(size) {}
+  explicit Storage(int64_t size);
+  ~Storage();
   /// Keeps the contents, and zeroes what is new.
   void resize(int64_t size);
 
   Block block;
   int64_t bytes;
+
+  // The recorder's notes.
+  bool holds_computed = false;  ///< It belongs to a tensor with a history.
   TraceId trace_id = 0;
+  int64_t traced_bytes = -1;
+  Ref<Frozen> frozen;
 };
 void destroy(Storage* storage);
 
@@ -25,6 +37,7 @@ void destroy(Storage* storage);
 struct Version : Counted {
   int64_t value = 0;
   bool inference = false;
+  bool hidden = false;  ///< The recorder's note that the values come from `data()`.
   CallSite last_write;
   std::string_view last_op;
 };
@@ -67,7 +80,9 @@ struct TensorImpl : detail::Counted {
   /// Throws Error for a layout that is negative or overflows. It does not look at the storage.
   void set_layout(IntList new_sizes, IntList new_strides, std::int64_t new_offset);
   void copy_layout(const TensorImpl& other);
-  std::byte* first_byte() const { return storage->block.data() + (numel == 0 ? 0 : offset * element_size(dtype)); }
+  std::byte* first_byte() const {
+    return storage->block.data() + (numel == 0 ? 0 : offset * element_size(dtype));
+  }
   /// A storage can shrink under its tensors, so every use of the elements starts here.
   void check_bounds() {
     if (end_byte > storage->bytes) [[unlikely]] {
@@ -108,6 +123,7 @@ struct TensorImpl : detail::Counted {
   std::uint64_t level = 0;
 
   detail::TraceId trace_id = 0;
+  detail::TraceRole trace_role = detail::TraceRole::plain;
 
  private:
   [[noreturn]] static void fail_undefined();

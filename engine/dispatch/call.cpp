@@ -34,7 +34,8 @@ bool aliases_an_argument(const TensorImpl& result, Values args) {
 /// A forward that is written in other ops may hand back an input, or an expanded temporary.
 void make_fresh(Tensor& result, Values args) {
   const TensorImpl& tensor = impl(result);
-  const bool is_own = tensor.is_unique() && (tensor.storage->is_unique() || !aliases_an_argument(tensor, args));
+  const bool is_own =
+      tensor.is_unique() && (tensor.storage->is_unique() || !aliases_an_argument(tensor, args));
   if (!is_own || tensor.number || (!tensor.contiguous && !is_dense(tensor.sizes, tensor.strides))) {
     result = dense_copy(result, tensor.dtype);
   }
@@ -62,6 +63,7 @@ Results run_primitive(const Call& call) {
     node = OpNode::make(op, call.args.data());
     node->save_inputs(call.args.data(), false);
   }
+  record::OpEvent event(op, call.args, false, !!node);
   Results results = call.forward();
   settle_aliasing(call, results);
   if (node) {
@@ -70,6 +72,7 @@ Results run_primitive(const Call& call) {
     }
     node->save_results(results);
   }
+  event.finish(results, node && !node->is_unique() ? node.get() : nullptr);
   return results;
 }
 

@@ -17,49 +17,40 @@ bool is_expanded(const TensorImpl& x) {
   return false;
 }
 
-bool same_elements(const TensorImpl& a, const TensorImpl& b) {
-  return a.dtype == b.dtype && a.offset == b.offset && IntList(a.sizes) == IntList(b.sizes) &&
-         IntList(a.strides) == IntList(b.strides);
+bool certainly_overlaps_in_part(const TensorImpl& target, const TensorImpl& source) {
+  if (target.storage.get() != source.storage.get() || target.numel == 0 || source.numel == 0) return false;
+  const int64_t target_begin = target.offset * element_size(target.dtype);
+  const int64_t source_begin = source.offset * element_size(source.dtype);
+  if (target_begin >= source.end_byte || source_begin >= target.end_byte) return false;
+  const bool same_bytes = target_begin == source_begin && target.end_byte == source.end_byte;
+  if (same_bytes && IntList(target.strides) == IntList(source.strides)) return false;
+  return is_dense(target.sizes, target.strides) && is_dense(source.sizes, source.strides);
 }
 
-/// Whether writing `target` may change elements of `source` that are yet to be read.
-bool may_clobber(const TensorImpl& target, const TensorImpl& source) {
-  if (target.storage.get() != source.storage.get() || same_elements(target, source)) return false;
-  return target.numel > 0 && source.numel > 0 && target.offset * element_size(target.dtype) < source.end_byte &&
-         source.offset * element_size(source.dtype) < target.end_byte;
-}
-
-/// Refuses the overlaps that PyTorch refuses. For the others it returns false, and the result is computed
-/// aside before it is written.
-bool check_overlap(const Call& call) {
+/// Refuses the overlaps that PyTorch refuses. With any other the result depends on the order of the writes,
+/// as it does there, and the analyzers report it.
+void check_overlap(const Call& call) {
   const Tensor& self = call.args[0].tensor();
   const TensorImpl& target = impl(self);
-  const bool fills = call.op.name() == "fill" || call.op.name() == "zero";
-  if (!target.contiguous && is_expanded(target) && !fills) {
+  if (call.op.name() == "fill" || call.op.name() == "zero") return;
+  if (!target.contiguous && is_expanded(target)) {
     fail_as(ErrorKind::overlap,
-            {"several elements of the written tensor (strides ", target.strides, ") share one address; clone it first"},
+            {"several elements of the written tensor (strides ", target.strides,
+             ") share one address; clone it first"},
             {self});
   }
-  bool direct = target.contiguous || fills || !may_overlap_itself(target.sizes, target.strides);
   for (size_t arg = 1; arg < call.args.size(); ++arg) {
     for (const Tensor& operand : call.args[arg].held_tensors()) {
-      if (!operand.defined() || !may_clobber(target, impl(operand))) continue;
-      direct = false;
-      if (fills || !is_dense(target.sizes, target.strides) || !is_dense(operand.sizes(), operand.strides())) continue;
-      if (operand.storage_offset() == target.offset && operand.numel() == target.numel &&
-          operand.strides() == IntList(target.strides)) {
-        continue;
-      }
+      if (!operand.defined() || !certainly_overlaps_in_part(target, impl(operand))) continue;
       fail_as(ErrorKind::overlap, {"the written tensor partly overlaps an operand; clone the operand first"},
               {self, operand});
     }
   }
-  return direct;
 }
 
-void write(const Call& call, bool direct) {
+void write(const Call& call) {
   const Tensor& self = call.args[0].tensor();
-  const MapDestination destination(direct && call.op.single_map ? &self : nullptr);
+  const MapDestination destination(call.op.single_map ? &self : nullptr);
   const Results results = call.forward();
   const Tensor& result = results[0];
   if (result.is_same(self)) return;
@@ -73,7 +64,7 @@ void write(const Call& call, bool direct) {
 }  // namespace
 
 Tensor Op::in_place(Values given, CallSite where) const {
-  const Entry entry(name(), where);
+  const Entry entry(name().empty() ? name() : parsed().in_place_name, where);
   const Call call(*this, given);
   require(!!forward && aliasing == Aliasing::none && given[0].is_tensor(), "this op has no in-place form");
   const Tensor& self = call.args[0].tensor();
@@ -82,23 +73,26 @@ Tensor Op::in_place(Values given, CallSite where) const {
     return self;
   }
   if (thread_state.in_kernel) {
-    write(call, check_overlap(call));
+    check_overlap(call);
+    write(call);
     return self;
   }
   const bool tracked = call.is_tracked() && is_floating(self.dtype());
   check_writable(self, tracked);
-  const bool direct = check_overlap(call);
+  check_overlap(call);
   Ref<OpNode> node;
   if (tracked) {
     node = OpNode::make(*this, call.args.data());
     node->save_inputs(call.args.data(), true);
   }
-  write(call, direct);
+  record::OpEvent event(*this, call.args, true, tracked);
+  write(call);
   bump_version(self, name());
   if (node) {
     rebase(self, *node);
     node->save_results(TensorList(&self, 1));
   }
+  event.finish(TensorList(&self, 1), node.get());
   return self;
 }
 

@@ -50,7 +50,8 @@ OpNode::OpNode(const Op& op, Args args) : op_(op) {
 }
 
 void OpNode::add_input(const Tensor& tensor, size_t arg) {
-  Input& input = inputs_.push_back({static_cast<std::uint32_t>(numbers_.size()), static_cast<std::uint8_t>(arg)});
+  Input& input =
+      inputs_.push_back({static_cast<std::uint32_t>(numbers_.size()), static_cast<std::uint8_t>(arg)});
   if (next.push_back(tensor.defined() ? edge_of(tensor) : Edge{}).node) args_needing_grad_ |= 1U << arg;
   const TensorImpl* source = tensor.defined() ? &impl(tensor) : nullptr;
   if (source != nullptr) {
@@ -70,7 +71,8 @@ Value OpNode::keep(const Value& value) {
   numbers_.resize(numbers_.size() + words_for(bytes));
   std::memcpy(copy, bytes.data(), bytes.size());
   if (value.kind() == Value::Kind::ints) return IntList(copy, value.ints().size());
-  if (value.kind() == Value::Kind::reals) return List<double>(reinterpret_cast<double*>(copy), value.reals().size());
+  if (value.kind() == Value::Kind::reals)
+    return List<double>(reinterpret_cast<double*>(copy), value.reals().size());
   return std::string_view(reinterpret_cast<char*>(copy), bytes.size());
 }
 
@@ -80,7 +82,7 @@ void OpNode::save_inputs(Args args, bool copy_self) {
     size_t edge = args_[rule.index].integer();
     for (const Tensor& tensor : args[rule.index].held_tensors()) {
       if (copy_self && rule.index == 0) {
-        save(dense_copy(tensor, tensor.dtype()), "original_self", Role::input, edge);
+        save(tensor.clone(), "original_self", Role::as_is, edge);
       } else if (tensor.defined()) {
         save(tensor, rule.name, Role::input, edge);
       }
@@ -110,7 +112,8 @@ std::string OpNode::type() const {
 void OpNode::run(Tensor* incoming, List<bool> needed, Tensor* outgoing) {
   for (const SavedTensor& entry : saved) check(entry);
   const TensorList gradients(incoming, outputs.size());
-  if (std::none_of(gradients.begin(), gradients.end(), [](const Tensor& grad) { return grad.defined(); })) return;
+  if (std::none_of(gradients.begin(), gradients.end(), [](const Tensor& grad) { return grad.defined(); }))
+    return;
   const Backward context(*this, gradients, needed, outgoing);
   if (op_.backward != nullptr) return op_.backward(context);
   if (!incoming[0].defined()) incoming[0] = context.grad(0);
@@ -163,7 +166,8 @@ Geometry Backward::layout(size_t arg) const {
 DType Backward::dtype(size_t arg, size_t item) const { return node_.input(arg, item).dtype; }
 
 size_t Backward::count(size_t arg) const {
-  return std::count_if(node_.inputs_.begin(), node_.inputs_.end(), [&](const auto& input) { return input.arg == arg; });
+  return std::count_if(node_.inputs_.begin(), node_.inputs_.end(),
+                       [&](const auto& input) { return input.arg == arg; });
 }
 
 Tensor Backward::grad(size_t index) const {

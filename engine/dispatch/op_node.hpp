@@ -12,7 +12,7 @@ class OpNode final : public Node {
   OpNode(const Op& op, Args args);
   static Ref<OpNode> make(const Op& op, Args args) { return Ref<OpNode>::make(op, args); }
 
-  /// With `copy_self`, the first argument is about to be overwritten and a copy of it is saved.
+  /// With `copy_self`, the first argument is about to be overwritten, so a clone of it is saved.
   void save_inputs(Args args, bool copy_self);
   void save_results(TensorList results);
 

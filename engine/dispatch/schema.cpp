@@ -83,7 +83,8 @@ SaveRule parse_save(const Schema& schema, Text text) {
   if (!rule.is_result) rule.index = tensor_param(schema, rule.name);
   if (text.empty()) return rule;
   if (take_until(text, ' ') != "for") malformed("a bad entry in saves", rule.name);
-  for (rule.wanted_by = 0; !text.empty();) rule.wanted_by |= 1U << tensor_param(schema, take_until(text, ' '));
+  for (rule.wanted_by = 0; !text.empty();)
+    rule.wanted_by |= 1U << tensor_param(schema, take_until(text, ' '));
   return rule;
 }
 
@@ -97,6 +98,7 @@ Schema parse_schema(const OpDef& definition) {
   rest.remove_suffix(1);
   Text overloads = take_until(rest, '(');
   Schema schema{.name = take_until(overloads, '.')};
+  schema.in_place_name = std::string(schema.name) + "_";
   do {
     const Text overload = take_until(overloads, '|');
     schema.overloads.push_back(overload == "default" ? Text() : overload);

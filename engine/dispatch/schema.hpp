@@ -23,6 +23,7 @@ struct SaveRule {
 
 struct Schema {
   std::string_view name;
+  std::string in_place_name;
   std::vector<std::string_view> overloads;  ///< The default overload is the empty string.
   std::vector<Param> params;
   bool open_ended = false;  ///< Ends in `...`: further arguments (device, layout) are ignored.

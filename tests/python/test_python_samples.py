@@ -41,5 +41,5 @@ def test_the_fix_is_verified(name):
 
 @pytest.mark.parametrize("name", NAMES)
 def test_the_same_bug_in_cpp_breaks_the_same_rule(name, cli, build_dir):
-    result = cli.json("run", build_dir / "samples" / name)
+    result = cli.json("run", build_dir / "bin" / name)
     assert [rule for rule, _ in result.findings] == [rule for rule, _ in expected(SAMPLES / f"{name}.py")]

@@ -12,7 +12,7 @@ bool is_grad_enabled();
 /// Turns the building of graphs on or off in this thread, until the end of the scope.
 class GradMode {
  public:
-  explicit GradMode(bool enabled);
+  explicit GradMode(bool enabled, CallSite where = {});
   GradMode(const GradMode&) = delete;
   GradMode& operator=(const GradMode&) = delete;
   ~GradMode();
@@ -22,13 +22,13 @@ class GradMode {
 };
 
 struct NoGrad : GradMode {
-  NoGrad() : GradMode(false) {}
+  explicit NoGrad(CallSite where = {}) : GradMode(false, where) {}
 };
 
 /// Like NoGrad, and tensors made in the scope can later be neither saved for backward nor written.
 class InferenceMode {
  public:
-  InferenceMode();
+  explicit InferenceMode(CallSite where = {});
   ~InferenceMode();
 
  private:

@@ -1,0 +1,248 @@
+// Backward passes, the window, and which passes are checked.
+#include <bit>
+#include <cmath>
+
+#include "engine/kernels/memory.hpp"
+#include "engine/kernels/splitmix.hpp"
+#include "engine/record/recorder.hpp"
+
+namespace gradsan::detail::record {
+namespace {
+
+constexpr auto flush_interval = std::chrono::milliseconds(20);
+
+bool is_readable(const Tensor& x) {
+  return x.defined() && is_floating(x.dtype()) && impl(x).end_byte <= x.storage_bytes();
+}
+
+template <class T>
+bool all_finite(const T* values, int64_t count) {
+  T probe = 0;
+#pragma omp simd reduction(+ : probe)
+  for (int64_t i = 0; i < count; ++i) probe += values[i] * 0;
+  return probe == 0;
+}
+
+bool has_non_finite(TensorList gradients) {
+  return std::any_of(gradients.begin(), gradients.end(), [](const Tensor& gradient) {
+    if (!is_readable(gradient)) return false;
+    const Tensor copy = gradient.is_contiguous() ? Tensor() : dense(gradient);
+    const TensorImpl& values = impl(copy.defined() ? copy : gradient);
+    return values.dtype == DType::float32
+               ? !all_finite(reinterpret_cast<const float*>(values.first_byte()), values.numel)
+               : !all_finite(reinterpret_cast<const double*>(values.first_byte()), values.numel);
+  });
+}
+
+double norm_of(const Tensor& x) {
+  const Tensor values = dense(x, DType::float64);
+  const double* first = elements<double>(values);
+  double squares = 0;
+  for (int64_t i = 0, count = values.numel(); i < count; ++i) squares += first[i] * first[i];
+  return std::sqrt(squares);
+}
+
+bool same_values(const Tensor& a, const Tensor& b) {
+  const Tensor first = dense(a), second = dense(b, a.dtype());
+  return std::memcmp(impl(first).first_byte(), impl(second).first_byte(),
+                     a.numel() * element_size(a.dtype())) == 0;
+}
+
+/// The largest change of an element since it was saved, over the largest element; -1 if that is unknown.
+double drift_of(const SavedTensor& entry) {
+  const TensorImpl& now = impl(entry.tensor);
+  if (!entry.frozen || now.end_byte > now.storage->bytes) return -1;
+  const Frozen& then = *entry.frozen;
+  const auto [begin, end] = span_of(now);
+  // After `set_data` only the size tells where the old elements lay.
+  const bool moved = then.storage_id != now.storage->trace_id;
+  if (moved ? then.end - then.begin != end - begin : begin < then.begin || end > then.end) return -1;
+  const Tensor copy = uninitialized_strided(now.sizes, now.strides, now.dtype);
+  if (end > begin) std::memcpy(impl(copy).first_byte(), then.at(moved ? then.begin : begin), end - begin);
+  const Tensor before = dense(copy, DType::float64), after = dense(entry.tensor, DType::float64);
+  const double *old_values = elements<double>(before), *new_values = elements<double>(after);
+  double change = 0, largest = 0;
+  for (int64_t i = 0; i < now.numel; ++i) {
+    if (old_values[i] == new_values[i] || (std::isnan(old_values[i]) && std::isnan(new_values[i]))) continue;
+    const double distance = std::abs(new_values[i] - old_values[i]);
+    change = std::isnan(distance) ? INFINITY : std::max(change, distance);
+  }
+  for (int64_t i = 0; i < now.numel; ++i) {
+    if (std::isfinite(old_values[i])) largest = std::max(largest, std::abs(old_values[i]));
+  }
+  return change == 0 ? 0 : std::min(change / largest, 1e300);
+}
+
+}  // namespace
+
+void Recorder::set_window(bool open) {
+  write_deaths();
+  start("window") << R"(,"open":)" << std::string_view(open ? "true" : "false");
+  emit();
+  trace_.flush();
+  window_open = open;
+  if (open) return;
+  values_.clear();
+  pins_ = {};
+  exposed_.clear();
+}
+
+/// Passes 1, 2, 4, ... of each graph, which is known by the set of its lines.
+bool Recorder::is_checked(List<Node*> nodes) {
+  if (!open_passes_.empty()) return open_passes_.back().checked;
+  site_seen_in_.resize(tables_.site_count() + 1);
+  std::uint64_t graph = 0;
+  for (const Node* node : nodes) {
+    const TraceId site = known(node->trace_id) != 0 ? node->trace_site : 0;
+    if (std::exchange(site_seen_in_[site], pass_ids_) != pass_ids_) graph += split_mix(site);
+  }
+  for (const TraceId site : std::exchange(hiding_sites_, {})) graph += split_mix(~site);
+  return std::has_single_bit(++passes_by_graph_[graph]) && values_.is_open();
+}
+
+TraceId Recorder::begin_pass(const PassRequest& request, List<Edge> roots, List<Node*> nodes) {
+  ++depth_;
+  if (!window_open) {
+    if (passes_ >= options_.skip && !std::exchange(ran_on_, true)) {
+      start("window") << R"(,"open":false,"ran_on":true)";
+      emit();
+      trace_.flush();
+    }
+    return 0;
+  }
+  for (auto& [storage, exposed] : exposed_) notice_pointer_writes(*storage);
+  write_deaths();
+  final_holders_.clear();
+  const TraceId id = ++pass_ids_, site = here(), parent = open_passes_.empty() ? 0 : open_passes_.back().id;
+  const bool checked = is_checked(nodes);
+  for (const Edge& root : roots) id_of(*root.node);
+  const Small<Described, 3> outputs = describe_all(request.roots), inputs = describe_all(request.inputs);
+  start("backward") << R"(,"id":)" << id << R"(,"site":)" << site << R"(,"parent":)" << parent
+                    << R"(,"nodes":)";
+  line_.list(roots, [&](const Edge& root) {
+    line_ << '[' << known(root.node->trace_id) << ',' << root.output << ']';
+  });
+  line_ << R"(,"roots":)";
+  write_tensors(outputs);
+  if (!inputs.empty()) {
+    line_ << R"(,"returns":true,"inputs":)";
+    write_tensors(inputs);
+  }
+  if (request.retain_graph) line_ << R"(,"retain":true)";
+  if (request.create_graph) line_ << R"(,"create":true)";
+  if (checked) line_ << R"(,"checked":true)";
+  emit();
+  open_passes_.push_back({id, site, checked, !request.retain_graph});
+  if (checked) values_.write_kept();
+  for (size_t i = 0; checked && i < roots.size(); ++i) {
+    values_.write_gradient("root", 0, i, request.roots[i]);
+    values_.write_gradient("seed", 0, i, request.seeds[i]);
+  }
+  return tagged(id);
+}
+
+void Recorder::write_changes(const Node& node) {
+  size_t index = 0;
+  bool any = false;
+  for (const SavedTensor& entry : node.saved) {
+    if (entry.is_number) continue;
+    ++index;
+    if (!entry.tensor.defined()) continue;
+    const TensorImpl& tensor = impl(entry.tensor);
+    const bool written =
+        entry.frozen && known(entry.frozen->storage_id) != 0 && entry.frozen->live != tensor.storage.get();
+    if (!written && tensor.version->value == entry.version) continue;
+    std::exchange(any, true) ? line_ << ",[" : line_ << R"(,"changed":[[)";
+    line_ << index - 1 << ',' << tensor.version->value << ',' << Real{written ? drift_of(entry) : -1} << ']';
+  }
+  if (any) line_ << ']';
+}
+
+void Recorder::enters(Node& node, TensorList incoming) {
+  const TraceId id = id_of(node);
+  OpenPass& pass = open_passes_.back();
+  line_.clear() << R"({"e":"run","node":)" << id;
+  write_changes(node);
+  emit();
+  pass.received_non_finite = has_non_finite(incoming);
+  if (pass.frees) values_.settle(id);
+  if (pass.checked) {
+    start("norms") << R"(,"node":)" << id << R"(,"incoming":)";
+    line_.list(incoming, [&](const Tensor& grad) {
+      is_readable(grad) ? line_ << Real{norm_of(grad)} : line_ << "null";
+    });
+    emit();
+  }
+  TensorImpl* leaf = node.next.empty() ? static_cast<Accumulator&>(node).owner() : nullptr;
+  if (leaf == nullptr || !leaf->wants_grad || !incoming[0].defined()) return;
+  pass.leaves.emplace_back(id_of(*leaf), Ref<Node>::share(&node));
+  if (pass.checked) values_.write_gradient("leaf", id_of(*leaf), 0, incoming[0]);
+  if (pass.received_non_finite) leaves(node, incoming);
+}
+
+void Recorder::leaves(Node& node, TensorList outgoing) {
+  if (!has_non_finite(outgoing)) return;
+  start("non_finite") << R"(,"node":)" << known(node.trace_id) << R"(,"incoming":)"
+                      << std::string_view(open_passes_.back().received_non_finite ? "true" : "false");
+  emit();
+}
+
+void Recorder::hook_ran(TraceId hook, CallSite where, const Tensor& before, const Tensor& after) {
+  if (same_values(before, after)) return;
+  const TraceId site = tables_.site(where);
+  start("altered") << R"(,"site":)" << site << R"(,"hook":)" << known(hook);
+  emit();
+  if (!open_passes_.back().checked || known(hook) == 0) return;
+  values_.write_gradient("before", known(hook), 0, before);
+  values_.write_gradient("after", known(hook), 0, after);
+}
+
+void Recorder::function_gradients(TraceId function, bool incoming, TensorList gradients) {
+  if (open_passes_.empty() || !open_passes_.back().checked || known(function) == 0) return;
+  for (size_t i = 0; i < gradients.size(); ++i) {
+    values_.write_gradient(incoming ? "incoming" : "outgoing", known(function), i, gradients[i]);
+  }
+}
+
+void Recorder::end_pass(TraceId id, TensorList results, bool failed) {
+  const bool recorded = !open_passes_.empty() && open_passes_.back().id == known(id);
+  const OpenPass pass = recorded ? std::move(open_passes_.back()) : OpenPass{};
+  if (recorded) {
+    open_passes_.pop_back();
+    for (size_t i = 0; pass.checked && i < results.size(); ++i)
+      values_.write_gradient("input", 0, i, results[i]);
+    start("backward_end") << R"(,"pass":)" << pass.id << R"(,"grads":[)";
+    for (const auto& [leaf, node] : pass.leaves) {
+      const Tensor grad = static_cast<Accumulator&>(*node).grad();
+      if (grad.defined()) line_.comma() << '[' << leaf << ',' << id_of(*impl(grad).storage) << ']';
+    }
+    line_ << ']';
+    if (failed) line_ << R"(,"failed":true)";
+    emit();
+  }
+  if (depth_ > 0 && --depth_ == 0) after_outermost_pass(pass.frees, pass.checked);
+}
+
+void Recorder::after_outermost_pass(bool frees, bool checked) {
+  ++passes_;
+  if (!window_open) {
+    if (passes_ == options_.skip && options_.steps != 0) set_window(true);
+    return;
+  }
+  values_.forget(frees);
+  const auto in_window = static_cast<std::uint64_t>(passes_ - options_.skip);
+  const bool is_last = options_.steps && passes_ - options_.skip >= *options_.steps;
+  if (!pins_.empty() && (in_window <= 8 || std::has_single_bit(in_window) || is_last)) {
+    Text lines;
+    for (const Storage* storage : pins_.pinned()) write_holders(lines, storage, false);
+    trace_.append(lines.view());
+  }
+  if (is_last) return set_window(false);
+  // What a kill loses is bounded by time, without a system call for every tiny pass.
+  const auto now = std::chrono::steady_clock::now();
+  if (!checked && now - flushed_at_ < flush_interval) return;
+  trace_.flush();
+  flushed_at_ = now;
+}
+
+}  // namespace gradsan::detail::record

@@ -1,0 +1,22 @@
+// The engine's own `sin` passes the gradient on.
+#include <gradsan/gradsan.hpp>
+#include <iostream>
+
+using namespace gradsan;
+
+Tensor wave(const Tensor& z) { return sin(z); }
+
+int main() {
+  const Tensor encoder = (0.3 * randn({8, 4})).requires_grad_().named("encoder");
+  const Tensor head = (0.3 * randn({1, 8})).requires_grad_().named("head");
+  Sgd optimizer({encoder, head}, {.lr = 0.1});
+  const Tensor x = randn({32, 4}), wanted = randn({32, 1});
+
+  for (int step = 0; step < 3; ++step) {
+    optimizer.zero_grad();
+    const Tensor loss = mean(square(linear(wave(linear(x, encoder)), head) - wanted));
+    loss.backward();
+    optimizer.step();
+    std::cout << "step " << step << ": loss " << loss.item() << '\n';
+  }
+}

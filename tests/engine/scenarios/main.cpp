@@ -1,0 +1,85 @@
+// The entry point, and the scenarios that test the recorder itself.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <csignal>
+#include <cstdio>
+#include <map>
+#include <thread>
+
+#include "tests/engine/scenarios/scenario.hpp"
+
+namespace gradsan::test {
+namespace {
+
+std::map<std::string, void (*)()>& scenarios() {
+  static std::map<std::string, void (*)()> all;
+  return all;
+}
+
+Tensor plain_loss(const Model& m) { return m.loss(m.hidden()); }
+
+void corrupt_then(int signal) {
+  train([](const Model& m) {
+    const Tensor h = m.hidden();
+    h.data().mul_(2);
+    return m.loss(h);
+  });
+  std::raise(signal);
+}
+
+const Scenario segfault("segfault", [] { corrupt_then(SIGSEGV); });
+const Scenario killed("killed", [] { corrupt_then(SIGKILL); });
+const Scenario foreign_exception("foreign_exception", [] {
+  train(plain_loss);
+  throw std::out_of_range("not \"ours\" \xff");
+});
+
+const Scenario long_run("long_run", [] {
+  train(
+      [](const Model& m) {
+        Tensor loss = m.loss(dropout(m.hidden(), 0.25));
+        std::printf("%a\n", loss.detach().item());
+        return loss;
+      },
+      200);
+});
+
+const Scenario other_thread("other_thread", [] {
+  train(plain_loss);
+  std::thread([] { train(plain_loss); }).join();
+});
+
+const Scenario forks("forks", [] {
+  train(plain_loss, 3);
+  if (fork() == 0) {
+    train(plain_loss, 3);
+    std::exit(0);
+  }
+  wait(nullptr);
+});
+
+const Scenario scoped_recording("scoped_recording", [] {
+  const Model model;
+  plain_loss(model).backward();
+  for (const char* path : {"first.gradtrace", "second.gradtrace"}) {
+    const Recording recording(path);
+    const ModuleScope outer("net", "Net"), inner("layer \"1\"", "Layer");
+    plain_loss(model).backward();
+  }
+});
+
+const Scenario deep_chain("deep_chain", [] {
+  Tensor y = tensor({1}).requires_grad_();
+  for (int i = 0; i < 50'000; ++i) y = y + 1;
+  y.backward();
+  y = ones({1});
+});
+
+}  // namespace
+
+Scenario::Scenario(const char* name, void (*run)()) { scenarios()[name] = run; }
+
+}  // namespace gradsan::test
+
+int main(int argc, char** argv) { gradsan::test::scenarios().at(argc > 1 ? argv[1] : "")(); }

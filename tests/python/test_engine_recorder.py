@@ -1,0 +1,168 @@
+"""C++ programs under gradsan: the samples, every rule, and what the engine's recorder survives."""
+
+import json
+import os
+import re
+import resource
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SAMPLES = ROOT / "samples" / "cpp"
+SCENARIOS = ROOT / "tests" / "engine" / "scenarios"
+
+
+def marks(path):
+    """{scenario: [(rule, line)]}; a file without scenarios is one, named as the file."""
+    name, found = path.stem, {}
+    for number, line in enumerate(path.read_text().splitlines(), 1):
+        if start := re.match(r"const Scenario (\w+)\(", line):
+            found[name := start[1]] = []
+        if label := re.search(r"// expect: (\S+)", line):
+            found.setdefault(name, []).append((label[1], number))
+    return found
+
+
+BUGS = marks(SCENARIOS / "bugs.cpp")
+
+
+@pytest.fixture
+def scenarios(build_dir):
+    return build_dir / "bin" / "engine_scenarios"
+
+
+def events(trace, kind):
+    lines = (json.loads(line) for line in trace.read_bytes().splitlines())
+    return [event for event in lines if event["e"] == kind]
+
+
+def run_recorded(program, name, trace, **options):
+    environment = {**os.environ, "GRADSAN_TRACE": str(trace), **options.pop("env", {})}
+    return subprocess.run(
+        [program, name], env=environment, capture_output=True, text=True, check=False, **options
+    )
+
+
+def assert_verified(result):
+    coverage = result.report["coverage"]
+    assert (result.findings, coverage["unchecked"], result.status) == ([], [], 0), result.report
+    assert coverage["checked_passes"] > 0
+
+
+@pytest.mark.parametrize("name", sorted(path.stem[: -len("_fixed")] for path in SAMPLES.glob("*_fixed.cpp")))
+def test_a_sample_shows_its_bug_and_its_fix_is_verified(name, cli, build_dir):
+    result = cli.json("run", build_dir / "bin" / name)
+    assert result.findings == marks(SAMPLES / f"{name}.cpp")[name], result.report
+    assert result.status == 1
+    assert_verified(cli.json("run", build_dir / "bin" / f"{name}_fixed"))
+
+
+@pytest.mark.parametrize("name", ["mlp", "transformer"])
+def test_a_model_learns_and_is_verified(name, cli, build_dir):
+    result = cli.json("run", build_dir / "bin" / name)
+    assert_verified(result)
+    assert float(result.stdout.split("accuracy")[1]) > 0.95
+
+
+@pytest.mark.parametrize("name", BUGS)
+def test_a_bug_is_found_on_its_line(name, cli, scenarios):
+    result = cli.json("run", scenarios, name)
+    assert result.findings == BUGS[name] != [], result.report
+    assert result.status == 1
+
+
+@pytest.mark.parametrize("name", [*marks(SCENARIOS / "correct.cpp"), "deep_chain", "forks"])
+def test_a_correct_program_is_verified(name, cli, scenarios):
+    assert_verified(cli.json("run", scenarios, name))
+
+
+def test_recording_changes_no_bit_of_the_output(scenarios, tmp_path):
+    plain = subprocess.run([scenarios, "long_run"], capture_output=True, text=True, check=True)
+    recorded = run_recorded(scenarios, "long_run", tmp_path / "t.gradtrace")
+    assert len(plain.stdout.splitlines()) == 200
+    assert (recorded.stdout, recorded.stderr, recorded.returncode) == (plain.stdout, "", 0)
+
+
+def test_the_window_moves_and_passes_are_checked_at_powers_of_two(cli, scenarios, tmp_path):
+    trace = cli.record(tmp_path / "t.gradtrace", "--skip", "5", "--steps", "9", scenarios, "long_run")
+    assert [event["id"] for event in events(trace, "backward") if event.get("checked")] == [1, 2, 4, 8]
+    assert {event["name"] for event in events(trace, "name")} == {"first", "second"}
+    result = cli.json("check", trace)
+    assert result.findings == []
+    assert (result.report["coverage"]["backward_passes"], result.report["coverage"]["whole_run"]) == (
+        9,
+        False,
+    )
+
+
+def test_stop_after_ends_the_program_with_its_output(cli, scenarios):
+    result = cli.json("run", "--stop-after", "3", scenarios, "long_run")
+    assert (len(result.stdout.splitlines()), result.status) == (3, 0)
+
+
+@pytest.mark.parametrize(("name", "number"), [("segfault", signal.SIGSEGV), ("killed", signal.SIGKILL)])
+def test_a_crash_loses_no_finding(name, number, cli, scenarios, tmp_path):
+    trace = tmp_path / "t.gradtrace"
+    assert run_recorded(scenarios, name, trace, cwd=tmp_path).returncode == -number
+    assert [rule for rule, _ in cli.json("check", trace).findings] == ["saved-tensor-corrupted"]
+    ends = [(event["exit_code"], event["signal"]) for event in events(trace, "end")]
+    assert ends == ([] if number == signal.SIGKILL else [(128 + number, number)])
+
+
+def test_an_exception_that_ends_the_program_is_recorded(cli, scenarios, tmp_path):
+    trace = tmp_path / "t.gradtrace"
+    assert run_recorded(scenarios, "foreign_exception", trace, cwd=tmp_path).returncode == -signal.SIGABRT
+    [error] = events(trace, "error")
+    assert (error["type"], error["message"], error["fatal"]) == (
+        "std::out_of_range",
+        'not "ours" \ufffd',
+        True,
+    )
+    assert cli("run", scenarios, "foreign_exception", cwd=tmp_path).status == 3
+
+
+def test_a_trace_that_cannot_grow_stops_the_recording_but_not_the_program(cli, scenarios, tmp_path):
+    trace = tmp_path / "t.gradtrace"
+    done = run_recorded(
+        scenarios,
+        "long_run",
+        trace,
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000)),
+    )
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 200)
+    assert "the recording stops" in done.stderr
+    result = cli("check", trace)
+    assert "incomplete" in result.stdout
+    assert cli.json("check", trace).report["coverage"]["checked_passes"] > 0
+
+
+def test_a_full_values_file_leaves_a_gap_and_no_false_alarm(cli, scenarios, tmp_path):
+    trace = tmp_path / "t.gradtrace"
+    run_recorded(scenarios, "long_run", trace, env={"GRADSAN_VALUES_LIMIT": "2500"})
+    assert Path(f"{trace}.values").stat().st_size <= 2500
+    assert [event["what"] for event in events(trace, "gap")] == ["values"]
+    result = cli.json("check", trace)
+    assert result.findings == []
+    assert result.report["coverage"]["unchecked"] != []
+
+
+def test_a_trace_that_cannot_be_created_leaves_the_program_alone(scenarios, tmp_path):
+    done = run_recorded(scenarios, "long_run", tmp_path / "missing" / "t.gradtrace")
+    assert (done.returncode, len(done.stdout.splitlines())) == (0, 200)
+    assert "not recording: cannot write" in done.stderr
+
+
+def test_another_thread_is_reported_as_unchecked(cli, scenarios):
+    result = cli.json("run", scenarios, "other_thread")
+    assert result.findings == []
+    assert any("thread" in place["reason"] for place in result.report["coverage"]["unchecked"])
+
+
+def test_a_program_can_record_parts_of_itself(cli, scenarios, tmp_path):
+    subprocess.run([scenarios, "scoped_recording"], cwd=tmp_path, check=True)
+    for trace in (tmp_path / "first.gradtrace", tmp_path / "second.gradtrace"):
+        assert_verified(cli.json("check", trace))
+        assert [event["name"] for event in events(trace, "module")] == ["net", 'net.layer "1"']
