@@ -6,6 +6,7 @@
 #include "analyzers/check/describe.hpp"
 #include "analyzers/check/differences.hpp"
 #include "analyzers/check/statistics.hpp"
+#include "gradsan/ops.hpp"
 
 namespace gradsan::check {
 namespace {
@@ -106,7 +107,9 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
   const auto gravity = [](const Comparison& gradient) { return gradient.wrong.empty() ? 0 : gradient.relative_error(); };
   const auto worst = std::ranges::max_element(gradients, {}, gravity);
   if (gravity(*worst) <= std::max(gross_error, 32 * program.roundoff)) {
-    throw Unverifiable("a gradient is off by more than rounding explains, but too little to be sure of an error");
+    const auto first = std::ranges::find_if(gradients, [](const Comparison& gradient) { return gradient.verdict != Verdict::pass; });
+    throw Unverifiable(fmt::format("the gradient of {} is off by more than rounding explains, but too little to be sure of an error",
+                                   name_of_target(setting, program.targets[first - gradients.begin()])));
   }
   report(setting, program, base, watched, gradients, worst - gradients.begin());
   return Verdict::fail;
@@ -130,7 +133,8 @@ Verdict check_graph(const Setting& setting, std::set<Origin>& origins) {
     }
   }
   if (!confirmed && std::ranges::all_of(measured.gradients, &Comparison::finite)) {
-    throw Unverifiable("finite differences of the replay do not settle");
+    const bool finite = std::ranges::all_of(base.outputs, [](const Tensor& output) { return std::isfinite(sum(output).item()); });
+    throw Unverifiable(finite ? "finite differences of the replay do not settle" : "the loss is not finite");
   }
   if (measured.drowned) throw Unverifiable("rounding is as large as the gradient");
   return passes ? Verdict::pass : examine(setting, program, base, measured);

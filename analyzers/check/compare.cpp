@@ -26,11 +26,15 @@ void judge(Comparison& comparison, const Tensor& noise, double roundoff) {
   const std::span<const double> recorded = elements(comparison.recorded);
   const double* const shaken = noise.defined() ? elements(noise).data() : nullptr;
   const double relative = base_tolerance(roundoff);
-  const double factor = noise_factor(roundoff);
+  
   comparison = {.norm = norm(comparison.recorded),
                 .reference_norm = norm(comparison.reference),
                 .reference = comparison.reference,
                 .recorded = comparison.recorded};
+  // A gradient that is truly zero, such as that of a bias before a batch norm, is all that is left of terms which
+  // cancel inside an op, where the replay can plant no error.
+  const bool cancelled = shaken != nullptr && comparison.reference_norm < norm(noise) / 1000;
+  const double factor = noise_factor(roundoff) * (!cancelled ? 1 : roundoff >= half_roundoff ? 4 : 64);
   // Results below the smallest normal number of the type have lost their precision.
   const double tiny = roundoff == half_roundoff ? 0x1p-24 : roundoff >= single_roundoff ? 0x1p-126 : 0x1p-1000;
   const double floor = relative * comparison.reference_norm / std::sqrt(std::max<double>(reference.size(), 1)) +

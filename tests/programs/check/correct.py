@@ -201,6 +201,30 @@ def zero_gradient():
 
 
 @scenario
+def bias_before_batch_norm():
+    for _ in range(8):
+        model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Linear(8, 1))
+        (model(torch.randn(6, 4)) + 30).square().mean().backward()
+
+
+@scenario
+def symmetric_matrices():
+    class LogDet(Function):
+        @staticmethod
+        def forward(ctx, a):
+            ctx.save_for_backward(a)
+            return (a.tril() + a.tril(-1).t()).logdet()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.saved_tensors[0].inverse()
+
+    a = leaf(4, 4)
+    LogDet.apply(a @ a.t() + torch.eye(4)).backward()
+    torch.linalg.eigvalsh(a + a.t()).pow(3).sum().backward()
+
+
+@scenario
 def tiny_and_huge():
     w = leaf(20)
     (w.sin().sum() * 1e-20).backward()
