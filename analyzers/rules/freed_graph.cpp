@@ -21,18 +21,17 @@ class FreedGraph : public Check {
     if (!finding.message.empty()) return;
     const bool carried = carrier != nullptr && carrier->origin.moment > freed->freed_at;
     finding.message =
-        carrier != nullptr
-            ? fmt::format(
-                  "{} uses a value whose graph an earlier backward pass frees, so the next pass fails in it",
-                  op_of(*carrier))
+        carried ? "this uses a value whose graph an earlier backward pass has freed, so the next pass fails"
+        : carrier != nullptr
+            ? "this shares its graph with another loss, whose backward pass comes first and frees it"
             : "this backward pass enters a graph that an earlier one has freed";
-    finding.label =
-        carried ? "carries the old graph into the new pass" : "shares its graph with the earlier pass";
+    finding.label = carried ? "carries the old graph into the new pass" : "leads into the freed part";
     if (old != nullptr) {
       finding.nodes = {carrier->id, old->id};
       finding.moments = {carrier->origin.moment, old->origin.moment};
       finding.parameters = parameters_below(old->id);
-      relate(finding, old->origin.site, fmt::format("the old value is computed here, by {}", op_of(*old)));
+      relate(finding, old->origin.site,
+             carried ? "the old value was computed here" : "the shared value is computed here");
     }
     if (freed != nullptr) relate(finding, freed->freed_site, "this pass frees the graph");
     if (carrier != nullptr) relate(finding, error.site, "this pass enters it again");

@@ -27,14 +27,21 @@ class GradientMismatch : public Check {
       if (cause == causes.end()) {
         context.findings.push_back(std::move(mismatch.finding));
       } else if (cause->second->samples.empty() && told_.insert(cause->second).second) {
-        cause->second->details.push_back(
-            fmt::format("The gradient check confirms it: {}.", mismatch.finding.message));
-        cause->second->samples = std::move(mismatch.finding.samples);
+        confirm(*cause->second, mismatch.finding);
       }
     }
   }
 
  private:
+  // The mismatch blames a backward that is in fact innocent, so only its measurement is passed on.
+  static void confirm(Finding& cause, Finding& mismatch) {
+    const std::size_t colon = mismatch.message.find(": ");
+    const std::string measured = mismatch.message.substr(colon == std::string::npos ? 0 : colon + 2);
+    cause.details.push_back(fmt::format("Finite differences confirm it: {}.", measured));
+    cause.samples = std::move(mismatch.samples);
+    if (!mismatch.parameters.empty()) cause.parameters = std::move(mismatch.parameters);
+  }
+
   std::set<const Finding*> told_;
 };
 

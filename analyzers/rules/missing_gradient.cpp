@@ -131,6 +131,8 @@ class MissingGradient : public Check {
     Finding& finding = report(later ? Severity::note : Severity::warning, site);
     finding.count = 1;
     finding.parameters = names_of(leaves);
+    if (leaves.size() > finding.parameters.size())
+      finding.details.push_back(fmt::format("Those names stand for {} tensors.", leaves.size()));
     if (later) finding.details.emplace_back(may_train_later_text);
     return finding;
   }

@@ -175,7 +175,8 @@ void Provenance::on(const trace::Op& op) {
   if (marks == 0) return;
   for (const trace::TensorRef& out : op.out) {
     const auto is_out = [&](std::size_t operand) { return op.in[operand].storage == out.storage; };
-    if (std::ranges::none_of(op.written, is_out)) add_marks(out, marks, false);
+    if (std::ranges::any_of(op.written, is_out)) continue;
+    add_marks(out, live_.tables.layouts[out.layout].floating ? marks : declared(marks), false);
   }
 }
 

@@ -95,15 +95,19 @@ TEST_CASE("a file that is no trace, or a newer one, is refused") {
 }
 
 TEST_CASE("line ends, a byte-order mark, blank lines and unknown events change nothing") {
-  const std::string variant = GENERATE(
-      corrupting_run, replace_all(corrupting_run, "\n", "\r\n"), "\xEF\xBB\xBF" + corrupting_run,
-      replace_all(corrupting_run, "\n", "\n \n\n"), corrupting_run.substr(0, corrupting_run.size() - 1),
-      replace_all(corrupting_run, "}\n", ",\"later\":[1]}\n{\"e\":\"later\"}\n"));
-  const Report report = lint(variant);
-  REQUIRE(report.findings.size() == 1);
-  CHECK(report.findings[0].rule == "saved-tensor-corrupted");
-  CHECK(report.findings[0].where.line == 4);
-  CHECK(report.coverage.complete);
+  const std::string variants[] = {corrupting_run,
+                                  replace_all(corrupting_run, "\n", "\r\n"),
+                                  "\xEF\xBB\xBF" + corrupting_run,
+                                  replace_all(corrupting_run, "\n", "\n \n\n"),
+                                  corrupting_run.substr(0, corrupting_run.size() - 1),
+                                  replace_all(corrupting_run, "}\n", ",\"later\":[1]}\n{\"e\":\"later\"}\n")};
+  for (const std::string& variant : variants) {
+    const Report report = lint(variant);
+    REQUIRE(report.findings.size() == 1);
+    CHECK(report.findings[0].rule == "saved-tensor-corrupted");
+    CHECK(report.findings[0].where.line == 4);
+    CHECK(report.coverage.complete);
+  }
 }
 
 TEST_CASE("a trace cut at any byte keeps what came before and says that it is incomplete") {
