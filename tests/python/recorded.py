@@ -32,10 +32,10 @@ class Trace:
         check_promises(self)
         return self
 
-    def all(self, kind, **fields):
+    def all(self, kind, /, **fields):
         return [e for e in self.events if e["e"] == kind and all(e.get(k) == v for k, v in fields.items())]
 
-    def one(self, kind, **fields):
+    def one(self, kind, /, **fields):
         (event,) = self.all(kind, **fields)
         return event
 

@@ -237,10 +237,10 @@ def test_tensors_saved_past_the_version_check_say_how(record):
         x, outside = leaf(), torch.ones(3)
         Stash.apply(x)
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.detach(), lambda t: t):
-            x.sin()
+            x = x.sin()
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.clone(), lambda t: t):
-            x.cos()
-        checkpoint(lambda t: t.tanh() * outside, x, use_reentrant=False)
+            x = x.cos()
+        x = checkpoint(lambda t: t.tanh() * outside, x, use_reentrant=False)
     saved = [(node["type"], s["name"], s["via"]) for node in trace.all("node") for s in node.get("saved", ())]
     assert saved == [
         ("StashBackward", "ctx.parts['x'][0]", "ctx"),

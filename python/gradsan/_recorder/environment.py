@@ -81,10 +81,6 @@ def _run_compiled_code_eagerly(rec: "Recording", patches: Patches) -> None:
 
     patch_dynamo()
     patches.wrap(torch, "compile", compile_eagerly)
-    # The optimizer of TorchScript would merge many ops into one node.
-    optimizing = torch._C._get_graph_executor_optimize()
-    torch._C._set_graph_executor_optimize(False)
-    patches.on_undo(lambda: torch._C._set_graph_executor_optimize(optimizing))
 
 
 def _show_warning(show: Function, message: warnings.WarningMessage) -> None:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -23,13 +24,16 @@ if TYPE_CHECKING:
 
 Function = torch.autograd.Function
 
+# The nodes of Functions written in C++, and those into which TorchScript merges ops.
+_FOREIGN = re.compile("CppNode|DifferentiableGraphBackward")
+
 
 class Forward:
     """The forward of a Function while it runs."""
 
     def __init__(self, cls: Any, moment: int, site: int, outer: "Forward | None") -> None:
         self.cls, self.id, self.outer = cls, moment, outer
-        self.step = Step(site << 16, site)
+        self.step = Step(0, site)
         self.step.opaque = Opaque(moment, None)
         self.inputs: list[Ref] = []
         self.versions: list[int] = []
@@ -102,7 +106,7 @@ class Functions:
         node = grad_fn_of(tensor)
         if node is None:
             return
-        if not nodes.find(node) and (isinstance(node, FunctionNode) or "CppNode" in _name_of(node)):
+        if not nodes.find(node) and (isinstance(node, FunctionNode) or _FOREIGN.search(_name_of(node))):
             edges = nodes.edges(node)
             inputs = [self._tensor_behind(step, output) for step, output in edges if step is not None]
             if all(found is not None for found in inputs) and tensor.output_nr == 0:
@@ -169,9 +173,11 @@ class Functions:
         backward = getattr(cls, "backward" if getattr(cls, "vjp", None) is Function.vjp else "vjp", None)
         code = getattr(inspect.unwrap(backward), "__code__", None) if backward else None
         library = code is not None and owner_of(code.co_filename) != USER
+        backward_site = rec.sites.definition(backward)
+        forward.step.key = hash((site, name, backward_site))
         rec.out.put(
             f'{{"e":"function","id":{forward.id},"name":{quote(name)},"site":{site},'
-            f'"in":[{",".join([text for _, text in described])}],"backward_site":{rec.sites.definition(backward)},'
+            f'"in":[{",".join([text for _, text in described])}],"backward_site":{backward_site},'
             f'"module":{rec.local.module},"library":{"true" if library else "false"}}}'
         )
         return forward
@@ -229,9 +235,25 @@ class Functions:
             return
         if ctx is not None:
             self.declare_node(forward, outputs, ctx, rec.nodes.edges(ctx))
+        elif written := [ref for ref in refs if ref.id in dirty and ref.base is not None and ref.flags]:
+            self._declare_on_base(forward, written[0], refs)
         elif any(ref.trail is not None for ref in forward.inputs):
             for ref in refs:
                 ref.trail = step
+
+    def _declare_on_base(self, forward: Forward, view: Ref, outputs: list[Ref]) -> None:
+        """The node of a Function that marks a view dirty lies inside a CopySlices of the base."""
+        rec, step = self._rec, forward.step
+        assert view.base is not None and step.opaque is not None
+        node = grad_fn_of(view.base())
+        if node is None or rec.nodes.find(node):
+            return
+        positions = ([ref.id for ref in refs].index(view.id) for refs in (forward.inputs, outputs))
+        step.opaque.writes_view(view, *positions)
+        if hasattr(node, "_wrapped_node"):
+            step.saved = rec.saving.of_function(node._wrapped_node, rec.local.hooks, [view])
+        rec.nodes.declare(node, step, rec.nodes.edges(node), forward.id, [view.base])
+        view.step, view.storage.step = step, weakref.ref(step)
 
     def declare_node(self, forward: Forward, outputs: list[Any], ctx: Any, edges: Any) -> None:
         rec, step = self._rec, forward.step

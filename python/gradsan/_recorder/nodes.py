@@ -76,7 +76,7 @@ class Nodes:
 
     def edge_of(self, tensor: Any, ref: Ref) -> Any:
         """What `match_edges` needs to find an operand among a node's edges."""
-        if not tensor.requires_grad:
+        if not tensor.requires_grad or not ref.storage.id:
             return None
         node = grad_fn_of(tensor)
         return ref if node is None else (self.step_of(node), tensor.output_nr)
@@ -121,6 +121,8 @@ class Nodes:
             position = {ref.id: i for i, ref in enumerate(call.outputs)}
             step.opaque.outputs = {number: position[ref.id] for ref, number in outputs if ref.id in position}
             step.opaque.edges = match_edges(edges, call.edges)
+            if call.written and call.written[0].base is not None:
+                step.opaque.writes_view(call.written[0], 0, 0)
         refs = [ref for ref, _ in outputs]
         self.declare(node, step, edges, call.id, refs)
         for ref in call.written:
@@ -157,6 +159,7 @@ class Nodes:
         if type(node) is AccumulateGrad:
             leaf = node.variable
             step.leaf = self._rec.training.leaf_in_use(leaf)
+            step.key = hash(step.leaf.layout.dtype)
         else:
             step.saved = self._rec.saving.of_unseen(node)
         self.declare(node, step, self.edges(node), 0, ())

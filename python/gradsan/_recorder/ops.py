@@ -39,6 +39,7 @@ class Call:
         "step",
         "texts",
         "tracked",
+        "virtual_edges",
         "written",
     )
     id: int
@@ -53,6 +54,7 @@ class Call:
     tracked: bool  # autograd may record it
     step: Step | None  # if a check may need it
     hooks: Any  # the saved-tensor hooks that it ran under
+    virtual_edges: list[Any]  # in the graph of a torch.func transform
     edges: list[Any]  # of an opaque op's operands
 
 
@@ -91,7 +93,7 @@ class Ops:
         """For a result that is written as no op, and that may yet be made to require grad."""
         call = Call()
         call.plan, call.site, call.step, call.tracked = self._plan(_aten.clone.default), site, None, False
-        call.outputs, call.written, call.operands = [self._tensors.ref(tensor)], [], []
+        call.outputs, call.written, call.virtual_edges = [self._tensors.ref(tensor)], [], []
         self.waiting[get_ident()] = call
 
     def write_alias(self, text: str, result: Any) -> None:
@@ -223,7 +225,7 @@ class Ops:
             flags |= ref.flags
             if ref.trail is not None or ref.storage.trail is not None:
                 from_cut = True
-            if ref.step is None and ref.flags == COMPUTED and grad:
+            if ref.step is None and ref.flags == COMPUTED and grad and ref.storage.id:
                 rec.functions.adopt(tensor, ref)
             if ref.storage.alias is not None:
                 rec.aliases.compare_one(ref.storage, rec.sites.here)
@@ -319,7 +321,7 @@ class Ops:
             call.hooks = local.hooks
             self.waiting[get_ident()] = call
             if tensors.transform:
-                rec.transforms.note_sequence(call)
+                rec.transforms.note_op(call)
 
     def _new_storages(self, call: Call) -> str:
         shown = []

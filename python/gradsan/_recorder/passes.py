@@ -27,6 +27,7 @@ class Request:
         self.retain, self.create = bool(given.get("keep_graph")), bool(given.get("create_graph"))
         self.inputs: Sequence[Any] = given.get("inputs") or ()
         self.returns = not given.get("accumulate_grad")
+        self.held: list[Any] = []  # the nodes of roots that are leaves, which would else die before the pass
 
 
 class Passes:
@@ -118,7 +119,7 @@ class Passes:
         rec.training.forget_failed_steps()
         parent = rec.runs.current
         roots = [root for root in request.roots if isinstance(root, Tensor)]
-        edges = [self._edge(root) for root in request.roots]
+        edges = [self._edge(root, request) for root in request.roots]
         checked, steps = rec.checks.begin_pass([s for s, _ in edges if s], parent and parent.checked)
         if checked and (len(roots) < len(edges) or any(physical(root).is_meta for root in roots)):
             checked = False
@@ -161,7 +162,7 @@ class Passes:
         rec.flush()
         return run
 
-    def _edge(self, root: Any) -> Edge:
+    def _edge(self, root: Any, request: Request) -> Edge:
         rec = self._rec
         if not isinstance(root, Tensor):  # a GradientEdge
             return rec.nodes.step_of(root.node), root.output_nr
@@ -173,7 +174,10 @@ class Passes:
         if ref.step is None and not root.is_leaf:
             rec.functions.adopt(root, ref)
         node = grad_fn_of(root)
-        # A leaf has no node yet, and one made here would die before the engine made its own.
+        if node is None and root.is_leaf and root.layout == torch.strided:
+            with torch.enable_grad():
+                node = root.view_as(root).grad_fn.next_functions[0][0]
+            request.held.append(node)
         return (rec.nodes.step_of(node), root.output_nr) if node is not None else (None, 0)
 
     def _end(self, run: Pass, request: Request, result: Any, failure: BaseException | None) -> None:

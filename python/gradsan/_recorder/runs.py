@@ -46,7 +46,7 @@ class Runs:
         self.current: Pass | None = None
 
     def attach(self, node: Any, step: Step) -> None:
-        custom = isinstance(node, _FunctionNode)
+        custom = step.opaque is not None or isinstance(node, _FunctionNode)
         node.register_prehook(OwnHook(self._enter_custom if custom else self._enter, step))
         if step.opaque is not None or type(node).__name__ not in _HARMLESS:
             step.hooked = True
@@ -100,7 +100,7 @@ class Runs:
             checks.write_norms(step, gradients)
         if run.checked and step.opaque is not None:
             # Now, since a backward may write to the gradients that it is given.
-            step.opaque.incoming = self._by_position(step.opaque, gradients)
+            step.opaque.incoming = self._by_position(step.opaque, step.opaque.of_view(gradients))
             for index, gradient in enumerate(step.opaque.incoming):
                 checks.write_gradient("incoming", index, step.opaque.moment, gradient)
         self._entered(run, step)
@@ -126,7 +126,11 @@ class Runs:
     def _leave_opaque(self, run: Pass, step: Step, opaque: Opaque, outgoing: Sequence[Any]) -> None:
         rec = self._rec
         if run.checked:
-            by_position = {i: g for i, g in zip(opaque.edges, outgoing) if i is not None and g is not None}
+            by_position = {
+                i: g
+                for i, g in zip(opaque.edges, opaque.of_view(outgoing))
+                if i is not None and g is not None
+            }
             for index, gradient in by_position.items():
                 like = opaque.in_batches[index] if index < len(opaque.in_batches) else None
                 rec.checks.write_gradient("outgoing", index, opaque.moment, gradient, like)

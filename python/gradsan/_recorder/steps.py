@@ -4,9 +4,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from gradsan._recorder import snapshots
-from gradsan._recorder.numerics import Batches
+from gradsan._recorder.numerics import Batches, unseen
 from gradsan._recorder.snapshots import Snapshot
-from gradsan._recorder.tensors import Layout, Ref
+from gradsan._recorder.tensors import Layout, Ref, is_wrapped
 
 # The optional keys of a `value` event.
 BEFORE, AFTER, CHOICE, CHOICE_AFTER = "", ',"after":true', ',"choice":true', ',"after":true,"choice":true'
@@ -37,7 +37,7 @@ class Saved(NamedTuple):
 class Opaque:
     """What a checked pass needs of a Function or an unknown op, beyond its values."""
 
-    __slots__ = ("call", "edges", "in_batches", "incoming", "moment", "out_batches", "outputs")
+    __slots__ = ("call", "edges", "in_batches", "incoming", "moment", "out_batches", "outputs", "view")
 
     def __init__(self, moment: int, call: Any) -> None:
         self.moment = moment
@@ -47,6 +47,22 @@ class Opaque:
         self.incoming: list[Any] = []  # while its node runs in a checked pass
         self.in_batches: list[Batches] = []  # under vmap, by position
         self.out_batches: list[Batches] = []
+        self.view: tuple[Layout, Layout, int] | None = None
+
+    def writes_view(self, view: Ref, operand: int, result: int) -> None:
+        """Its node is then a CopySlices, whose first gradient on either side is that of the whole base."""
+        assert view.base is not None
+        self.view = view.base.layout, view.layout, view.offset - view.base.offset
+        self.outputs = {0: result}
+        self.edges[:1] = [operand]
+
+    def of_view(self, gradients: Sequence[Any]) -> Sequence[Any]:
+        if self.view is None or gradients[0] is None or is_wrapped(gradients[0]):
+            return gradients
+        base, view, offset = self.view
+        with unseen():
+            whole = gradients[0].new_empty_strided(base.sizes, base.strides).copy_(gradients[0])
+            return whole.as_strided(view.sizes, view.strides, offset), *gradients[1:]
 
 
 class Step:

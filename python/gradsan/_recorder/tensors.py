@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 Tensor = torch.Tensor
 _functorch = torch._C._functorch
 is_wrapped = _functorch.is_functorch_wrapped_tensor
+_shape = torch._C.TensorBase.shape.__get__  # a lazy module's parameter hides its own
 _ordinary_dispatch = torch._C._disabled_torch_dispatch_impl
 
 REQUIRES_GRAD, OF_LEAF = 1, 2
@@ -188,7 +189,7 @@ class Tensors:
         ref.head = f"[{ref.id},{storage.id},{layout.id},{offset},"
 
     def layout(self, tensor: Any) -> Layout:
-        key = (tensor.dtype, tensor.shape, tensor.stride(), tensor.is_cpu or tensor.device)
+        key = (tensor.dtype, _shape(tensor), tensor.stride(), tensor.is_cpu or tensor.device)
         return self._layouts.get(key) or self._new_layout(key, str(tensor.dtype).removeprefix("torch."))
 
     def storage(self, raw: Any) -> Storage:

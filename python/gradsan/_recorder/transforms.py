@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch._functorch import eager_transforms
 from torch._functorch import vmap as vmap_module
+from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
+from torch.utils._pytree import tree_leaves
 
 from gradsan._recorder.functions import Forward
 from gradsan._recorder.nodes import Edge, Token, grad_fn_of
@@ -50,6 +52,7 @@ class Transforms:
     def install(self, patches: Patches) -> None:
         patches.wrap(vmap_module, "_flat_vmap", self._vmap)
         patches.wrap(eager_transforms, "grad_increment_nesting", self._level)
+        patches.wrap(eager_transforms, "_wrap_tensor_for_grad", self._wrap_input)
         patches.wrap(eager_transforms, "_create_differentiable", self._create_differentiable)
 
     def grad_enabled(self) -> bool:
@@ -59,8 +62,9 @@ class Transforms:
             torch.is_grad_enabled() or (not self._grad_was_on and local.grad_asked and not local.forward)
         )
 
-    def note_sequence(self, call: Call) -> None:
+    def note_op(self, call: Call) -> None:
         """The nodes of the wrappers were made just before this op ran, and are found again by their numbers."""
+        call.virtual_edges = self._edges(call.operands)
         number = _sequence_number()
         if call.step is not None and call.tracked:
             first = max(self._last_number, number - MAX_LEVELS)
@@ -71,8 +75,7 @@ class Transforms:
 
     def settle(self, call: Call, made: dict[Any, list[tuple[Ref, int]]]) -> bool:
         """Gives an op on a transform's tensors its node. False if it has none of those."""
-        edges = self._edges(call.operands)
-        step = call.step
+        edges, step = call.virtual_edges, call.step
         if not edges or step is None or not call.tracked or self._rec.local.forward is not None:
             return False
         if made:
@@ -176,22 +179,29 @@ class Transforms:
         self._depth += 1
         return True
 
-    def _create_differentiable(self, create: Function, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        """Gives each input a tensor of its own, since the function may use the same one as a constant too."""
+    def _wrap_input(self, wrap: Function, value: Any, level: int) -> Any:
+        """Gives each argument a tensor of its own, since the function may use the same one as a constant too."""
         rec = self._rec
-        if not rec.watching() or not self._tensors.transform:
-            return create(inputs, *args, **kwargs)
-        return create(torch.utils._pytree.tree_map_only(Tensor, self._own_input, inputs), *args, **kwargs)
+        wanted = rec.watching() and self._tensors.transform and _is_at_grad_level(level)
+        if not wanted or type(value) not in (Tensor, torch.nn.Parameter) or not value.is_floating_point():
+            return wrap(value, level)
+        described = rec.observe(self._tensors.describe, value)
+        if described is not None and described[0].storage.id:
+            with temporarily_pop_interpreter_stack():
+                alias = torch.ops.aten.alias.default
+                value = alias(value) if described[0].flags else rec.silently(alias, value)
+        return wrap(value, level)
 
-    def _own_input(self, wrapper: Any) -> Any:
-        rec = self._rec
-        if not _functorch.is_gradtrackingtensor(wrapper) or wrapper.requires_grad:
-            return wrapper
-        if rec.observe(lambda: self._tensors.describe(wrapper)[0].flags):
-            return torch.ops.aten.alias.default(wrapper)
-        alias = rec.silently(torch.ops.aten.alias.default, wrapper)
-        rec.observe(self._declare_leaf, physical(alias))
-        return alias
+    def _create_differentiable(self, create: Function, *args: Any, **kwargs: Any) -> Any:
+        inputs = create(*args, **kwargs)
+        if self._tensors.transform:
+            self._rec.observe(self._declare_inputs, inputs)
+        return inputs
+
+    def _declare_inputs(self, inputs: Any) -> None:
+        for wrapper in tree_leaves(inputs):
+            if not self._tensors.describe(wrapper)[0].flags:
+                self._declare_leaf(physical(wrapper))
 
     def _declare_leaf(self, tensor: Any) -> None:
         ref, step = self._tensors.ref(tensor), Step(0, 0)
@@ -221,6 +231,11 @@ class Transforms:
         self._rec.out.event("vmap", site=self._rec.sites.here(), batch=size, shapes=shapes, in_dims=dims)
         self.batched += 1
         return True
+
+
+def _is_at_grad_level(level: int) -> bool:
+    top = _functorch.peek_interpreter_stack()
+    return top is not None and top.level() == level and top.key() == _functorch.TransformType.Grad
 
 
 def _differentiable(tensor: Any) -> Any:
