@@ -263,6 +263,11 @@ def test_a_matrix_that_is_symmetric_by_chance_hides_no_transpose():
     assert gradsan.check(Double.apply, torch.eye(3, requires_grad=True)).findings
 
 
+def test_a_draw_that_pytorch_does_not_differentiate_is_no_mismatch():
+    report = gradsan.check(lambda mean: torch.normal(mean, 1.0), torch.ones(3, requires_grad=True))
+    assert not report.findings and not report.passed
+
+
 def test_a_forward_that_cannot_be_repeated_is_unchecked():
     noise = np.random.default_rng(0)
     function = numpy_function(lambda x: x * noise.uniform(1, 2, x.shape).astype(x.dtype), torch.ones_like)

@@ -62,11 +62,14 @@ class Call:
         self._numpy_random = (
             sys.modules["numpy.random"].get_state() if "numpy.random" in sys.modules else None
         )
+        self.is_random_op = False
         self.cpu_time = -time.process_time()
 
     def finish(self, outputs: Any) -> None:
         self.cpu_time += time.process_time()
         with unobserved():
+            is_op = not isinstance(getattr(self._forward, "__self__", None), type)
+            self.is_random_op = is_op and not torch.get_rng_state().equal(self._torch_random)
             self.outputs = [_copy(output) for output in _tensors_in(outputs)]
 
     def repeat(self, inputs: Sequence[Any]) -> list[Any]:
@@ -98,7 +101,8 @@ def probe_function(
         except ProbeFailed as failure:
             fork.give_up(str(failure))
         except BaseException as error:
-            fork.give_up(f"in a probe, the forward raised {type(error).__name__}: {error}")
+            message = str(error).partition("\n")[0][:200]
+            fork.give_up(f"in a probe, the forward raised {type(error).__name__}: {message}")
     with contextlib.closing(fork):
         measurements: list[dict[str, Any]] = fork.ask(None, min(60 + 200 * call.cpu_time, 600))
     return measurements
@@ -115,6 +119,8 @@ def _measure(call: Call, incoming: Sequence[Any], outgoing: Sequence[Any], seed:
         if physical(gradient).shape != tensor.shape:
             raise ProbeFailed("its gradient is batched by `vmap`")
         claimed = physical(gradient).to_dense().double().flatten()
+        if call.is_random_op and not number(claimed.abs().max()):
+            raise ProbeFailed("a random draw passes no gradient by design; `rsample()` does")
         for measurement in _Input(objective, index, claimed, generator).measurements():
             results.append(measurement)
             if time.process_time() > deadline:
