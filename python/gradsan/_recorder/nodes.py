@@ -151,6 +151,7 @@ class Nodes:
             extras += f',"saved":[{",".join([_saved_text(saved) for saved in step.saved])}]'
         if step.leaf is not None:
             extras += f',"leaf":{self._tensors.describe(step.leaf())[1]}'
+            extras += ',"transform":true' if step.virtual else ""
         name = f'"{kind}"' if kind.isidentifier() else quote(kind)
         self._put(f'{{"e":"node","id":{step.node},"type":{name},"next":[{following}]{extras}}}')
 

@@ -85,6 +85,8 @@ def readable(tensor: Any, like: Batches | None = None) -> Any:
         batches = {_LEGACY_LEVEL: (0, len(tensor))}
     if "sparse" in str(tensor.layout):
         tensor = tensor.to_dense()
+    if tensor._is_zerotensor():
+        tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)
     if tensor.is_meta or storage_of(tensor) is None:
         return None
     return tensor if like is None or batches == like else _rebatch(tensor, batches, like)

@@ -154,7 +154,9 @@ class Ops:
         if not plan.writes:
             return plan.training is None
         known = self._tensors.known_storage
-        return not any([known(tensor) for tensor in plan.written(plan.writes, args, kwargs)])
+        return not any(
+            [known(tensor) or tensor.is_sparse for tensor in plan.written(plan.writes, args, kwargs)]
+        )
 
     @staticmethod
     def _may_matter(plan: Plan, args: tuple[Any, ...]) -> bool:
@@ -233,7 +235,8 @@ class Ops:
         call.written = (
             [tensors.ref(t) for t in plan.written(plan.writes, args, kwargs)] if plan.writes else []
         )
-        call.tracked = grad and bool(flags & REQUIRES_GRAD)
+        call.tracked = grad and bool(flags & REQUIRES_GRAD) and not plan.like
+        from_cut = from_cut and not plan.like
         call.step = None
         if call.tracked or rec.local.forward is not None or call.written or (from_cut and grad):
             call.step = self._keep_operands(call, from_cut and grad, plan.is_opaque(args, kwargs))
@@ -283,6 +286,8 @@ class Ops:
             tensors.place(ref(), ref)
             if ref.storage.alias is not None:
                 ref.storage.alias.refresh()
+            elif not ref.storage.id and plan.stem.endswith("zero"):
+                rec.training.zeroed(ref())
         results = [result] if type(result) is Tensor else tensors_in(result)
         outputs = call.outputs = [tensors.ref(tensor) for tensor in results]
         described = ",".join([tensors.text(tensor, ref) for tensor, ref in zip(results, outputs)])

@@ -110,11 +110,11 @@ def physical(tensor: Any) -> Any:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for sparse, nested and MKL-DNN tensors, and for subclasses that hold no elements themselves."""
+    """None for sparse, nested, symbolic zero and MKL-DNN tensors, and for subclasses that hold no elements themselves."""
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not _ordinary_dispatch:
         return None
     try:
-        return None if tensor.is_nested else tensor.untyped_storage()
+        return None if tensor.is_nested or tensor._is_zerotensor() else tensor.untyped_storage()
     except RuntimeError:
         return None
 

@@ -65,6 +65,13 @@ class Training:
     def gradients_of(self, leaves: Iterable[Ref]) -> str:
         return ",".join([f"[{ref.id},{self._storage_id(ref().grad)}]" for ref in leaves])  # type: ignore[union-attr]
 
+    def zeroed(self, grad: Any) -> None:
+        """A sparse gradient has no storage by which its `zero_` could be recognised."""
+        for ref in list(self._tensors.refs.values()):
+            leaf = ref() if ref.storage.leaf else None
+            if leaf is not None and leaf.is_leaf and leaf.grad is grad:
+                self._note_grad(leaf, None)
+
     def forget_failed_steps(self) -> None:
         """PyTorch calls no hook after a step that raises."""
         while self._steps and not is_running(self._steps[-1][1]) and self._rec.runs.current is None:
