@@ -1,0 +1,270 @@
+// Each program runs on the engine, and its comments say what the rules must find: `error[RULE]: TEXT` (or
+// `warning`, `note`) for a finding on that line whose message has TEXT, and `related: TEXT` for a line that
+// one points to. A missing finding fails the test, and so does a warning or an error on an unmarked line.
+#include <algorithm>
+#include <cmath>
+#include <gradsan/gradsan.hpp>
+#include <set>
+
+#include "analyzers/analyze.hpp"
+#include "tests/support/catch.hpp"
+#include "tests/support/temporary_folder.hpp"
+
+namespace gradsan {
+namespace {
+
+using Diagnostic = std::tuple<int, std::string, std::string>;  // line, kind, text
+
+std::vector<Diagnostic> diagnostics_of(const Report& report) {
+  std::vector<Diagnostic> found;
+  for (const Finding& finding : report.findings) {
+    const std::string severity =
+        std::array{"note", "warning", "error"}.at(static_cast<std::size_t>(finding.severity));
+    found.emplace_back(finding.where.line, severity + "[" + finding.rule + "]", finding.message);
+    for (const Related& related : finding.related)
+      found.emplace_back(related.where.line, "related", related.message);
+  }
+  return found;
+}
+
+// From the line `first` to the end of its test case.
+std::vector<Diagnostic> comments_from(int first) {
+  std::ifstream file(GRADSAN_SOURCE_DIR "/tests/rules/engine_test.cpp");
+  std::vector<Diagnostic> expected;
+  int number = 0;
+  for (std::string line; std::getline(file, line) && (++number < first || line != "}");) {
+    const std::size_t start = line.find("// ");
+    const std::size_t colon = line.find(": ", start);
+    if (number < first || colon == std::string::npos) continue;
+    expected.emplace_back(number, line.substr(start + 3, colon - start - 3), line.substr(colon + 2));
+  }
+  return expected;
+}
+
+Report expect_from(int first_line, const std::function<void()>& program) {
+  const testing::TemporaryFolder folder;
+  manual_seed(0);
+  {
+    const Recording recording(folder / "t.gradtrace");
+    program();
+  }
+  const Report report = analyze(std::vector{folder / "t.gradtrace"}, {.check_gradients = true});
+  std::vector<Diagnostic> found = diagnostics_of(report);
+  std::string all;
+  for (const auto& [line, kind, text] : found) all += std::to_string(line) + " " + kind + ": " + text + "\n";
+  INFO(all);
+  for (const auto& [line, kind, text] : comments_from(first_line)) {
+    INFO("expected " << line << " " << kind << ": " << text);
+    CHECK(std::erase_if(found, [&, line = line, kind = kind, text = text](const Diagnostic& other) {
+            return get<0>(other) == line && get<1>(other) == kind &&
+                   get<2>(other).find(text) != std::string::npos;
+          }) > 0);
+  }
+  CHECK(std::ranges::all_of(found, [](const Diagnostic& other) {
+    return get<1>(other) == "related" || get<1>(other).starts_with("note");
+  }));
+  return report;
+}
+
+Tensor parameter(std::string_view name, CallSite where = {}) {
+  return randn({4}, DType::float64, where).requires_grad_(true, where).named(name, where);
+}
+
+TEST_CASE("saved-tensor-modified blames only the write that backward runs into") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    const Tensor y = tanh(x);  // related: saved here by `tanh`
+    y.mul_(2.0);               // error[saved-tensor-modified]: `mul_` changes
+    tanh(x).mul_(2.0);
+    const Tensor loss = sum(y);
+    CHECK_THROWS(loss.backward());
+  });
+}
+
+TEST_CASE("saved-tensor-corrupted counts the steps, and spares other elements and undone writes") {
+  const Report report = expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    for (int step = 0; step < 3; ++step) {
+      const Tensor h = x + 1.0;
+      const Tensor loss = sum(sin(h.slice(0, 0, 4, 2))) + sum(exp(x));  // related: `sin` keeps
+      h.data().slice(0, 1, 4, 2).fill_(7.0);
+      h.data()[2].mul_(3.0);  // error[saved-tensor-corrupted]: through `.data` overwrites
+      loss.backward();        // related: reads the new values
+    }
+    const Tensor y = tanh(x);
+    y.data().neg_();
+    y.data().neg_();
+    sum(y).backward();
+  });
+  CHECK(report.findings.at(0).count == 3);
+  CHECK(report.findings.at(0).parameters == std::vector<std::string>{"x"});
+}
+
+TEST_CASE("saved-tensor-corrupted sees a write through a pointer") {
+  expect_from(__LINE__, [] {
+    const Tensor y = tanh(parameter("x"));
+    const Tensor loss = sum(y);
+    y.data().data_ptr<double>()[1] = 5;  // error[saved-tensor-corrupted]: silently wrong
+    loss.backward();
+  });
+}
+
+TEST_CASE("untracked-write spares a shift and a value that reaches no loss") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    const Tensor scaled = x + 1.0;  // related: computed here
+    scaled.data().mul_(3.0);        // error[untracked-write]: autograd does not record it
+    const Tensor shifted = x + 2.0;
+    shifted.data().add_(3.0);  // note[data-harmless]: adds a constant
+    (x + 3.0).data().mul_(3.0);
+    sum(sin(scaled) + sin(shifted)).backward();
+  });
+}
+
+TEST_CASE("leaf-mutation and view-mutation are independent findings") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    const auto write_leaf = [&] {
+      x.slice(0, 0, 2).mul_(2.0);  // error[leaf-mutation]: a view of `x`
+    };
+    const auto halves = (x * 2.0).chunk(2);  // related: the view is made here
+    const auto write_half = [&] {
+      halves[0].mul_(2.0);  // error[view-mutation]: an in-place write to an output of
+    };
+    CHECK_THROWS(write_leaf());
+    CHECK_THROWS(write_half());
+    x.clone().slice(0, 0, 2).mul_(2.0);
+  });
+}
+
+TEST_CASE("view-mutation blames the write to the base") {
+  expect_from(__LINE__, [] {
+    const Tensor base = parameter("x") * 2.0;
+    const auto parts = base.unbind();
+    base.add_(1.0);  // error[view-mutation]: the base of
+    CHECK_THROWS(sin(parts[0]));
+  });
+}
+
+TEST_CASE("overlapping-write goes by the elements") {
+  expect_from(__LINE__, [] {
+    const Tensor m = randn({3, 4});
+    m.slice(1, 1).copy_(m.slice(1, 0, 3));  // error[overlapping-write]: overlaps its source
+    m.unfold(1, 2, 1).mul_(2.0);            // error[overlapping-write]: share one address
+    m.slice(1, 1, 4, 2).copy_(m.slice(1, 0, 4, 2));
+    m.unfold(1, 2, 2).mul_(2.0);
+  });
+}
+
+TEST_CASE("unsafe-resize waits for the read") {
+  expect_from(__LINE__, [] {
+    const Tensor crop = randn({4, 4}).slice(1, 0, 2);
+    crop.resize_({8});  // error[unsafe-resize]: ignores the strides
+    sum(crop);          // related: read here
+    const Tensor padded = randn({3});
+    padded.resize_({6});  // error[unsafe-resize]: read before anything is written
+    sum(padded);
+    const Tensor filled = randn({3}).resize_({6});
+    filled.slice(0, 3).zero_();
+    sum(filled);
+    const Tensor table = randn({8});
+    const Tensor tail = table.slice(0, 4);
+    table.resize_storage_(32);  // error[unsafe-resize]: shrinks to 32 bytes
+    CHECK_THROWS(sum(tail));
+  });
+}
+
+TEST_CASE("view-pins-storage spares a clone") {
+  expect_from(__LINE__, [] {
+    const Tensor pinned = zeros({3 << 20}).slice(0, 0, 4);  // warning[view-pins-storage]: 24 MiB
+    const Tensor copied = zeros({3 << 20}).slice(0, 0, 4).clone();
+    const Tensor x = parameter("x");
+    for (int step = 0; step < 5; ++step) sum(x * pinned + copied).backward();
+  });
+}
+
+TEST_CASE("graph-break tells a lost path from one that cancels or is declared") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    const Tensor lost = sum(square(x.data()));  // error[graph-break]: part of the gradient of `x`
+    const Tensor shift = mean(x.data());        // note[data-harmless]: no gradient is lost
+    const Tensor declared = sum(x.detach());
+    (log(sum(exp(x - shift))) + shift + lost + declared).backward();
+  });
+}
+
+TEST_CASE("a detach that starves a parameter is a graph-break, and an unused one a missing-gradient") {
+  expect_from(__LINE__, [] {
+    const Tensor encoder = parameter("encoder");
+    const Tensor head = parameter("head");
+    const Tensor spare = parameter("spare");  // warning[missing-gradient]: `spare` is in an optimizer
+    Sgd optimizer({encoder, head, spare});
+    for (int step = 0; step < 3; ++step) {
+      optimizer.zero_grad();
+      const Tensor code = tanh(encoder).detach();  // error[graph-break]: `encoder` gets no gradient
+      sum(code * head).backward();
+      optimizer.step();
+    }
+  });
+}
+
+TEST_CASE("gradient-mismatch is an error for a Function and a note for a hook") {
+  expect_from(__LINE__, [] {
+    const Function::Step forward = [](Context&, TensorList in) { return in[0] * 3.0; };
+    const Function::Step back = [](Context&, TensorList g) {
+      return g[0];
+    };  // error[gradient-mismatch]: Triple
+    const Tensor h = sin(parameter("x"));
+    h.register_hook([](const Tensor& g) { return g * 0.5; });  // note[gradient-mismatch]: a hook
+    sum(Function("Triple", forward, back)(h)).backward();
+  });
+}
+
+TEST_CASE("non-finite-gradient blames the first op and not its consequences") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    Sgd optimizer({x});
+    for (int step = 0; step < 3; ++step) {
+      optimizer.zero_grad();
+      const Tensor root = sqrt(x * 0.0);  // error[non-finite-gradient]: `sqrt`
+      sum(square(root + x)).backward();
+      optimizer.step();
+    }
+  });
+}
+
+TEST_CASE("freed-graph blames the line that carries the old value") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    const Tensor old = tanh(x);      // related: the old value
+    sum(old).backward();             // related: frees the graph
+    const Tensor carried = old + x;  // error[freed-graph]: has freed
+    CHECK_THROWS(sum(sin(carried)).backward());
+  });
+}
+
+TEST_CASE("retained-graph and stale-gradient are independent findings") {
+  expect_from(__LINE__, [] {
+    const Tensor x = parameter("x");
+    Sgd optimizer({x});
+    Tensor total = zeros({1});
+    for (int step = 0; step < 8; ++step) {
+      const Tensor loss = sum(square(x));
+      loss.backward();
+      optimizer.step();      // warning[stale-gradient]: already applied
+      total = total + loss;  // warning[retained-graph]: kept with its graph
+    }
+  });
+}
+
+TEST_CASE("batched-index shows both shapes") {
+  expect_from(__LINE__, [] {
+    const auto first = [](const Tensor& row) {
+      return row.index({Slice{}, 0});  // error[batched-index]: [5, 2] outside and [2] inside
+    };
+    CHECK_THROWS(vmap(first)(randn({5, 2})));
+  });
+}
+
+}  // namespace
+}  // namespace gradsan
