@@ -3,8 +3,10 @@
 import contextlib
 import itertools
 import os
+import signal as signals
 import sys
 import threading
+import traceback
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
@@ -30,7 +32,7 @@ from gradsan._recorder.passes import Passes
 from gradsan._recorder.patches import Patches
 from gradsan._recorder.runs import Runs
 from gradsan._recorder.saving import Saving
-from gradsan._recorder.sites import USER, Sites, owner_of
+from gradsan._recorder.sites import Sites
 from gradsan._recorder.tensors import Tensors
 from gradsan._recorder.threads import ThreadState
 from gradsan._recorder.training import Training
@@ -173,10 +175,8 @@ class Recording:
 
     def fail(self, error: BaseException) -> None:
         """Stops the recording. What a signal handler raised while the recorder ran goes on to the program."""
-        innermost = error.__traceback__
-        while innermost is not None and innermost.tb_next is not None:
-            innermost = innermost.tb_next
-        from_program = innermost is not None and owner_of(innermost.tb_frame.f_code.co_filename) == USER
+        handlers = signal_handlers()
+        from_program = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
         self.active, self.over = False, True
         if isinstance(error, Exception) and not from_program:
             self.out.report_fault(error)
@@ -242,6 +242,12 @@ class Recording:
                 with contextlib.suppress(Exception):
                     recording.lines.stop()
                     recording.mode.leave()
+
+
+def signal_handlers() -> list[Any]:
+    """The code of each handler that is set."""
+    handlers = [signals.getsignal(number) for number in signals.valid_signals()]
+    return [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
 
 
 os.register_at_fork(after_in_child=Recording._after_fork)

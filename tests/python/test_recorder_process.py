@@ -1,0 +1,320 @@
+"""Watching changes nothing: results, lifetimes, threads, workers and faults. And the window's options."""
+
+import gc
+import hashlib
+import inspect
+import os
+import random
+import sys
+import threading
+import warnings
+import weakref
+
+import numpy as np
+import pytest
+import torch
+from recorded import KNOWN, Trace, recorded
+from torch import nn
+
+from gradsan._recorder import Options, ops, start, threads
+
+MODELS = ["cnn", "gan", "gnn", "gpt", "lstm", "mlp", "pinn", "transformer"]
+
+
+def train(steps, weight=None):
+    weight = torch.ones(3, requires_grad=True) if weight is None else weight
+    optimizer = torch.optim.SGD([weight], lr=0.1)
+    for _ in range(steps):
+        optimizer.zero_grad()
+        weight.square().sum().backward()
+        optimizer.step()
+    return weight
+
+
+def outcome(program, capsys):
+    """The output, every parameter and buffer bit for bit, and the state of each random generator."""
+    random.seed(0)
+    np.random.seed(0)
+    names = {"__name__": "__main__"}
+    exec(compile(program.read_bytes(), str(program), "exec"), names)
+    models = [value for value in names.values() if isinstance(value, nn.Module)]
+    tensors = [tensor for model in models for tensor in model.state_dict().values()]
+    digest = hashlib.sha256(b"".join(tensor.numpy().tobytes() for tensor in tensors)).hexdigest()
+    generators = torch.get_rng_state().tolist(), random.getstate(), np.random.get_state()[1].tolist()
+    assert tensors
+    return capsys.readouterr().out, digest, generators
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_a_model_trains_exactly_as_it_does_unwatched(root, tmp_path, capsys, name):
+    program = root / "tests" / "programs" / f"{name}.py"
+    plain = outcome(program, capsys)
+    with recorded(tmp_path, probe=True) as trace:
+        watched = outcome(program, capsys)
+    assert watched == plain
+    assert trace.all("backward", checked=True) and not trace.all("gap")
+
+
+def test_stopping_undoes_every_patch(tmp_path):
+    owners = [torch, torch.Tensor, torch.UntypedStorage, torch.autograd, torch.autograd.Function, torch.utils]
+    owners += [nn.Module, nn.Parameter, torch.optim.Optimizer, threading.Thread, warnings, torch._C._autograd]
+    owners += [type(torch.autograd.Variable), torch.set_grad_enabled, torch._functorch.eager_transforms]
+
+    def state():
+        attributes = [{name: id(value) for name, value in vars(owner).items()} for owner in owners]
+        return (
+            attributes,
+            torch._C._len_torch_dispatch_stack(),
+            sys.gettrace(),
+            len(os.listdir("/proc/self/fd")),
+        )
+
+    train(1)
+    before = state()
+    with recorded(tmp_path):
+        train(2)
+        torch.ones(2, requires_grad=True).exp().detach().numpy()
+        assert state() != before
+    assert state() == before
+
+
+def test_a_recording_inside_another_takes_over(tmp_path):
+    (tmp_path / "inner").mkdir()
+    with recorded(tmp_path) as outer:
+        weight = train(1)
+        with recorded(tmp_path / "inner") as inner:
+            train(2, weight)
+        train(3, weight)
+    assert (len(outer.all("backward")), len(inner.all("backward"))) == (4, 2)
+    assert outer.one("gap")["what"] == "nested"
+
+
+@pytest.fixture
+def no_collector():
+    gc.disable()
+    yield
+    gc.enable()
+
+
+def test_tensors_and_graphs_die_when_they_would(tmp_path, no_collector):
+    with recorded(tmp_path) as trace:
+        weight = torch.ones(3, requires_grad=True)
+        for run_backward in (True, False):
+            hidden = (weight * torch.rand(3)).relu()
+            loss = hidden.exp().sum()
+            alive = weakref.ref(hidden), weakref.ref(hidden.untyped_storage())
+            del hidden
+            if run_backward:
+                loss.backward()
+            else:
+                del loss
+            assert [ref() for ref in alive] == [None, None]
+    dead = [node for event in trace.all("dead") for node in event["nodes"]]
+    assert sorted(dead) == sorted(trace.tables["node"])
+
+
+def test_the_recorder_holds_no_more_as_training_goes_on(tmp_path, no_collector):
+    def held():
+        return sum(type(item).__module__.startswith("gradsan") for item in gc.get_objects())
+
+    with recorded(tmp_path, steps=None):
+        weight, average, counts = torch.ones(3, requires_grad=True), torch.zeros(3), []
+        for step in range(60):
+            loss = weight.tanh().sum()
+            average = 0.9 * average + loss.data + weight.data
+            loss.backward()
+            weight.data -= 0.1 * weight.grad.data
+            if step in (19, 59):
+                counts.append(held())
+    assert counts[1] <= counts[0]
+
+
+def test_values_that_left_dead_graphs_are_let_go(tmp_path, monkeypatch):
+    monkeypatch.setattr("gradsan._recorder.checks.TRAIL_BYTES", 1 << 16)
+    with recorded(tmp_path):
+        weight, total, batches = torch.ones(4096, requires_grad=True), 0, []
+        for _ in range(40):
+            batch = torch.rand(4096)
+            batches.append(weakref.ref(batch.untyped_storage()))
+            total = total + (weight * batch).data.sum()
+        assert sum(ref() is not None for ref in batches) <= 5
+
+
+def test_the_window_closes_and_notices_that_the_program_runs_on(tmp_path):
+    with recorded(tmp_path, steps=2, skip=3) as trace:
+        train(8)
+        assert torch._C._len_torch_dispatch_stack() == 0
+        assert inspect.getattr_static(torch.Tensor, "detach") is torch._C.TensorBase.detach
+    kinds = [
+        (e["e"], e.get("open"), e.get("ran_on"))
+        for e in trace.events
+        if e["e"] in ("window", "backward", "step")
+    ]
+    closed, passed = ("window", False, None), ("backward", None, None)
+    assert kinds == [
+        closed,
+        ("window", True, None),
+        passed,
+        ("step", None, None),
+        passed,
+        closed,
+        ("window", False, True),
+    ]
+    assert trace.text(trace.one("optimizer")).startswith("optimizer = torch.optim.SGD")
+
+
+def test_a_program_that_ends_with_the_window_has_not_run_on(tmp_path):
+    with recorded(tmp_path, steps=2) as trace:
+        train(2)
+    assert not trace.all("window", ran_on=True)
+
+
+def test_stop_after_ends_the_program(tmp_path):
+    with pytest.raises(SystemExit) as stopped, recorded(tmp_path, stop_after=3) as trace:
+        train(10)
+    assert (stopped.value.code, len(trace.all("backward"))) == (0, 3)
+
+
+@pytest.mark.parametrize(("limit", "checked", "gaps"), [(0, 0, 0), (8, 0, 1), (70, 2, 1), (1000, 3, 0)])
+def test_the_values_file_stays_under_its_limit(tmp_path, limit, checked, gaps):
+    with recorded(tmp_path, values_limit=limit) as trace:
+        train(4)
+    assert len(trace.bytes) <= limit
+    assert (len(trace.all("backward", checked=True)), len(trace.all("gap", what="values"))) == (checked, gaps)
+
+
+@pytest.mark.parametrize(
+    "part",
+    [
+        "ops.Ops._after",
+        "nodes.Nodes.settle",
+        "passes.Passes._begin",
+        "passes.Passes._end",
+        "runs.Runs._entered",
+        "runs._all_finite",
+        "training.Training._declare",
+        "checks.Checks.write_values",
+    ],
+)
+def test_a_fault_stops_the_recording_and_not_the_program(tmp_path, monkeypatch, capfd, cli, part):
+    monkeypatch.setattr(f"gradsan._recorder.{part}", lambda *args: [][0])
+    with recorded(tmp_path) as trace:
+        weight = train(3)
+    assert torch.equal(weight, train(3))
+    assert "IndexError" in trace.one("gap", what="recorder")["reason"]
+    (message,) = capfd.readouterr().err.splitlines()
+    assert message.startswith("gradsan: a fault in the recorder: IndexError")
+    assert any(
+        "fault" in place["reason"] for place in cli.json("lint", trace.path).report["coverage"]["unchecked"]
+    )
+
+
+def test_what_a_signal_handler_raises_reaches_the_program(tmp_path, monkeypatch):
+    def handler(*args):
+        raise TimeoutError
+
+    monkeypatch.setattr(ops.Ops, "_new_storages", handler)
+    monkeypatch.setattr("gradsan._recorder.recording.signal_handlers", lambda: [handler.__code__])
+    with recorded(tmp_path) as trace, pytest.raises(TimeoutError):
+        torch.ones(1)
+    assert "TimeoutError interrupted" in trace.one("gap")["reason"]
+
+
+@pytest.mark.parametrize("file", ["_trace", "_values"])
+def test_a_full_disk_stops_the_writing_and_not_the_program(tmp_path, capfd, file):
+    recording = start(Options(str(tmp_path / "full.gradtrace"), ops=KNOWN, probe=False))
+    try:
+        weight = train(1)
+        with open("/dev/full", "wb") as full:
+            os.dup2(full.fileno(), getattr(recording.out, file))
+        train(3, weight)
+    finally:
+        recording.stop()
+    assert torch.equal(weight, train(4))
+    assert capfd.readouterr().err.count("No space left on device") == 1
+    assert Trace().load(tmp_path / "full.gradtrace").all("backward_end")
+
+
+def test_threads_are_recorded(tmp_path, cli):
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with recorded(tmp_path) as trace:
+            workers = [threading.Thread(target=train, args=(10,)) for _ in range(3)]
+            for worker in workers:
+                worker.start()
+            for worker in workers:
+                worker.join()
+    finally:
+        sys.setswitchinterval(interval)
+    assert len(trace.all("backward_end")) == 30 and not trace.all("gap")
+    result = cli.json("check", trace.path)
+    assert (result.findings, result.report["coverage"]["unchecked"]) == ([], [])
+
+
+def test_a_function_may_wait_for_another_thread(tmp_path, monkeypatch):
+    monkeypatch.setattr(threads, "PATIENCE", 0.01)
+
+    class Delegating(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            result = torch.empty_like(x)
+            worker = threading.Thread(target=result.copy_, args=(x.detach(),))
+            worker.start()
+            worker.join()
+            return result
+
+    with recorded(tmp_path) as trace:
+        assert Delegating.apply(torch.ones(2, requires_grad=True)).tolist() == [1, 1]
+    assert trace.one("gap")["what"] == "thread" and trace.one("function_end")["opaque"]
+
+
+def test_a_pass_in_an_older_thread_is_a_gap(tmp_path):
+    begin = threading.Event()
+    worker = threading.Thread(target=lambda: begin.wait() and train(1))
+    worker.start()
+    with recorded(tmp_path) as trace:
+        begin.set()
+        worker.join()
+    assert trace.one("gap")["what"] == "thread"
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_data_loader_workers_write_nothing_and_a_child_that_trains_is_a_gap(tmp_path):
+    with recorded(tmp_path) as trace:
+        weight = torch.ones(2, requires_grad=True)
+        for batch in torch.utils.data.DataLoader(torch.ones(6, 2), batch_size=2, num_workers=1):
+            (batch @ weight).sum().backward()
+        child = torch.multiprocessing.get_context("fork").Process(target=train, args=(2,))
+        child.start()
+        child.join()
+    assert (len(trace.all("backward")), weight.grad.tolist(), child.exitcode) == (3, [6, 6], 0)
+    assert trace.one("gap")["what"] == "process" and not trace.ops("stack")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_code_runs_eagerly_and_says_so(tmp_path):
+    def refuse(graph, inputs):
+        raise AssertionError("compiled")
+
+    with recorded(tmp_path) as trace:
+        compiled = torch.compile(lambda x: x.sin().sum(), backend=refuse, fullgraph=True)
+        compiled(torch.ones(2, requires_grad=True)).backward()
+    assert (
+        trace.one("gap")["what"] == "torch.compile"
+        and trace.ops("sin")
+        and trace.all("backward", checked=True)
+    )
+
+
+def test_a_warning_names_the_line_that_it_would(tmp_path):
+    def warn():
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            torch.add(torch.ones(2), 1, out=torch.ones(3))
+            assert torch.ones(1, requires_grad=True).exp().grad is None
+        return [(warning.filename, warning.lineno) for warning in caught]
+
+    expected = warn()
+    with recorded(tmp_path):
+        assert warn() == expected and len(expected) == 2
