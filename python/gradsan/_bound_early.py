@@ -72,7 +72,7 @@ def _slots(holder: Any) -> list[_Slot]:
     if type(holder) is CellType:
         return [(lambda: holder.cell_contents, partial(setattr, holder, "cell_contents"))]
     if type(holder) is partial:
-        return [(lambda: holder.func, lambda fn: holder.__setstate__((fn, *holder.__reduce__()[2][1:])))]
+        return [(lambda: holder.func, partial(_set_function, holder))]
     if type(holder) is list:
         return [(partial(holder.__getitem__, i), partial(holder.__setitem__, i)) for i in range(len(holder))]
     names = holder if isinstance(holder, dict) else getattr(holder, "__dict__", None)
@@ -83,6 +83,10 @@ def _slots(holder: Any) -> list[_Slot]:
     owner = _class_with(names) if keys and "__module__" in names else None
     write = names.__setitem__ if owner is None else partial(setattr, owner)
     return [(partial(names.__getitem__, key), partial(write, key)) for key in keys]
+
+
+def _set_function(partial: Any, function: object) -> None:
+    partial.__setstate__((function, *partial.__reduce__()[2][1:]))  # `func` is read-only
 
 
 def _class_with(names: dict[str, Any]) -> type | None:

@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from types import TracebackType
 from typing import Literal
 
 from gradsan import _program, _recorder
@@ -77,15 +78,26 @@ def start(
     )
     from gradsan._bound_early import intercepted  # imports torch
 
-    def stop(_type: object, error: BaseException | None, _traceback: object) -> None:
+    def stop(_type: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         # An exit, an interrupt or a skipped test is no failure of the watched code.
         recording.stop(int(isinstance(error, Exception)), error)
+        _hide_recorder(traceback)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(intercepted())
         recording = _recorder.start(options)
         stack.push(stop)
         return stack.pop_all()
+
+
+def _hide_recorder(entry: TracebackType | None) -> None:
+    """Takes the frames of the recorder's patches out of a traceback, in place."""
+    folder = os.path.dirname(_recorder.__file__) + os.sep
+    while entry is not None and entry.tb_next is not None:
+        if entry.tb_next.tb_frame.f_code.co_filename.startswith(folder):
+            entry.tb_next = entry.tb_next.tb_next
+        else:
+            entry = entry.tb_next
 
 
 def _require_count(name: str, value: object, least: int) -> None:

@@ -80,11 +80,12 @@ def test_watch_verifies_correct_training_and_changes_nothing():
 
 
 def test_an_exception_passes_through_and_is_explained():
-    with pytest.raises(RuntimeError, match="inplace"), gradsan.watch(show=False) as report:
+    with pytest.raises(RuntimeError, match="inplace") as raised, gradsan.watch(show=False) as report:
         y = leaf(4).exp()
         y += 1
         y.sum().backward()
     assert rules(report) == ["saved-tensor-modified"] and report.findings[0].explains_failure
+    assert not [entry for entry in raised.traceback if "_recorder" in str(entry.path)]
 
 
 def test_an_interrupt_keeps_the_findings_so_far():

@@ -1,5 +1,6 @@
 """Values that pass through Python, and forwards that the engine cannot replay."""
 
+import functools
 import inspect
 import logging
 import math
@@ -168,6 +169,12 @@ def test_logging_forks_rarely(monkeypatch):
     assert 5 <= len(asked) <= 10  # once or twice before passes 1, 2, 4, 8 and 16
 
 
+def test_a_snapshot_that_lies_too_far_back_is_dropped(monkeypatch):
+    monkeypatch.setattr(escapes, "_LONGEST_STRETCH_SECONDS", 0)
+    (place,) = train(through_item).coverage.unchecked
+    assert "too much later" in place.reason
+
+
 def unseeded(hidden, model):
     return hidden.norm().item() * np.random.default_rng().uniform(1, 2)  # here
 
@@ -226,6 +233,16 @@ def test_one_wrong_element_of_a_large_input_is_named():
     report = gradsan.check(numpy_function(np.sin, one_element_off), torch.rand(100_000, requires_grad=True))
     assert [finding.rule for finding in report.findings] == ["gradient-mismatch"]
     assert "123" in " ".join(report.findings[0].details), report
+
+
+def test_one_wrong_call_among_many_is_found():
+    slopes = iter([1.0] * 7 + [1.01] + [1.0] * 2)
+    step = numpy_function(np.sin, lambda x: next(slopes) * x.cos())
+    report = gradsan.check(
+        lambda x: functools.reduce(lambda y, _: step(y), range(10), x), torch.rand(4).requires_grad_()
+    )
+    assert [(finding.rule, finding.count) for finding in report.findings] == [("gradient-mismatch", 1)]
+    assert report.coverage.probed == 10
 
 
 def test_kinks_and_the_edge_of_a_domain_are_no_mismatch():

@@ -4,11 +4,23 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from gradsan._probes.calls import Call
 from gradsan._probes.escapes import EscapeProbes
 from gradsan._probes.fork import ProbeFailed, in_probe
-from gradsan._probes.functions import Call, probe_function
+from gradsan._probes.functions import Claim, probe_functions
 
-__all__ = ["Call", "Probes", "in_probe"]
+__all__ = ["Call", "Claim", "Probes", "in_probe"]
+
+_NO_MEASUREMENT = {
+    "input": 0,
+    "element": -1,
+    "claimed": 0.0,
+    "magnitude": 0.0,
+    "steps": [],
+    "values": [],
+    "control": 0.0,
+    "dtype": "float64",
+}
 
 
 class Probes:
@@ -38,16 +50,15 @@ class Probes:
     def capture(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
         return Call(forward, args, kwargs)
 
-    def function(self, id: int, call: Call, incoming: Sequence[Any], outgoing: Sequence[Any]) -> None:
-        if in_probe():
+    def functions(self, claims: Sequence[Claim]) -> None:
+        """A checked pass is about to end, and these are its opaque calls."""
+        if not claims or in_probe():
             return
-        try:
-            results = probe_function(call, incoming, outgoing, self._seed, self._suspend)
-        except ProbeFailed as failure:
-            blank = {"input": 0, "element": -1, "claimed": 0.0, "magnitude": 0.0, "steps": [], "values": []}
-            results = [{**blank, "control": 0.0, "dtype": "float64", "failed": str(failure)}]
-        for fields in results:
-            self._emit({"e": "function_probe", "function": id, **fields})
+        for claim, result in zip(claims, probe_functions(claims, self._seed, self._suspend)):
+            if isinstance(result, ProbeFailed):
+                result = [{**_NO_MEASUREMENT, "failed": str(result)}]
+            for fields in result:
+                self._emit({"e": "function_probe", "function": claim.function, **fields})
 
     def _emit(self, event: dict[str, Any]) -> None:
         self._write({key: _spell_non_finite(value) for key, value in event.items()})

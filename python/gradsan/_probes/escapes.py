@@ -77,6 +77,7 @@ class EscapeProbes:
 
     def escape(self, escape: int, site: int, tensor: Any, value: Any) -> Any:
         if self._inside is None:
+            self._expire()
             self._seen.add(site)
             if site not in self._pending and self._is_due(site):
                 self._begin(escape, site, tensor, value)
@@ -115,6 +116,15 @@ class EscapeProbes:
             self._inside.probe.give_up("in a probe, the program failed or ended before the backward pass")
         self.forget()
 
+    def _expire(self) -> None:
+        """Frees the memory of snapshots that lie too far back to run from, as in a long evaluation."""
+        while self._starts and time.process_time() - self._starts[0].cpu_time > _LONGEST_STRETCH_SECONDS:
+            start = self._starts.pop(0)
+            start.snapshot.close()
+            for site in self._pending.values():
+                if site.start is start:
+                    site.failure = "the backward pass comes too much later to run that stretch again"
+
     def _is_due(self, site: int) -> bool:
         visits = self._visits[site]
         return visits & (visits + 1) == 0 or site in self._overdue  # before passes 1, 2, 4, 8, ...
@@ -137,6 +147,7 @@ class EscapeProbes:
             pending.start, pending.scale = self._starts[-1], nudge.size_of(value)
 
     def _probe(self, sites: list[_Site], roots: Sequence[Any]) -> None:
+        self._expire()
         for site in sites:
             site.probed = True
         try:
@@ -228,8 +239,6 @@ class _Experiment:
 
     def _ask(self, start: _Start, request: _Request) -> float:
         stretch = self._now - start.cpu_time
-        if stretch > _LONGEST_STRETCH_SECONDS:
-            raise ProbeFailed(f"the backward pass comes {stretch:.0f} s later, too long to run again")
         outcome: _Outcome = start.snapshot.ask(request, seconds=20 + 10 * stretch)
         if outcome.stack != self._real.stack:
             raise ProbeFailed("in a probe, the program reached another backward pass")

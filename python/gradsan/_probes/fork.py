@@ -17,6 +17,7 @@ import time
 import warnings
 from dataclasses import dataclass
 from multiprocessing.connection import Connection, Pipe, wait
+from posix import _exit  # `os._exit` is patched to finish the trace
 from typing import Any, NoReturn
 
 from gradsan._probes import seal, seccomp, stand_ins
@@ -51,7 +52,7 @@ class Probe:
         try:
             _send(self._channel, result)
         finally:
-            os._exit(0)
+            _exit(0)
 
     def give_up(self, reason: str) -> NoReturn:
         self.answer(ProbeFailed(reason))
@@ -112,7 +113,7 @@ def take_snapshot() -> Snapshot | Probe:
         try:
             probe = _serve(requests_in, answers_out)
         except BaseException:
-            os._exit(1)
+            _exit(1)
         random.setstate(random_state)  # a fork reseeds it
         return probe
     requests_in.close()
@@ -170,7 +171,7 @@ def _serve(requests: Connection, answers: Connection) -> Probe:
         result_out.close()
         answers.send_bytes(_supervise(pid, result_in, requests, seconds))
         result_in.close()
-    os._exit(0)
+    _exit(0)
 
 
 def _next_order(requests: Connection) -> Any:

@@ -188,6 +188,9 @@ class Passes:
             pairs = [(t, gradient) for t, gradient in zip(request.inputs, result) if isinstance(t, Tensor)]
             for index, (tensor, gradient) in enumerate(pairs):
                 rec.checks.write_gradient("input", index, 0, gradient, numerics.batches_of(tensor))
+        if rec.probes is not None:
+            rec.probes.functions(run.claims)
+        run.claims = []
         grads = rec.training.gradients_of([ref for ref in run.leaves if ref() is not None])
         failed = ',"failed":true' if failure is not None else ""
         rec.out.put(f'{{"e":"backward_end","pass":{run.id},"grads":[{grads}]{failed}}}')

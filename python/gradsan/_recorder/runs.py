@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradsan._probes import Claim
 from gradsan._recorder import numerics
 from gradsan._recorder.steps import Opaque, Saved, Step
 from gradsan._recorder.tensors import Ref
@@ -37,6 +38,7 @@ class Pass:
         self.step: Step | None = None  # the last node entered
         self.non_finite = False
         self.leaves: list[Ref] = []
+        self.claims: list[Claim] = []  # for the probes, which share one fork
 
 
 class Runs:
@@ -137,7 +139,7 @@ class Runs:
             if rec.probes is not None and opaque.call is not None:
                 passed_on = [numerics.copy_of(by_position.get(i), {}) for i in range(len(opaque.call.inputs))]
                 incoming = opaque.incoming + [None] * (len(opaque.call.outputs) - len(opaque.incoming))
-                rec.probes.function(opaque.moment, opaque.call, incoming, passed_on)
+                run.claims.append(Claim(opaque.moment, opaque.call, incoming, passed_on))
         opaque.incoming = []
         if not run.retain:
             step.finish()
