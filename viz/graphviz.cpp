@@ -79,7 +79,9 @@ class Dot {
     for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, streams_[fd].theirs(), fd);
     std::string program = "dot";
     std::string option = fmt::format("-T{}", format);
-    const std::array<char*, 3> arguments{program.data(), option.data(), nullptr};
+    // A higher resolution keeps small text sharp on today's screens.
+    std::string resolution = "-Gdpi=144";
+    const std::array<char*, 4> arguments{program.data(), option.data(), format == "png" ? resolution.data() : nullptr, nullptr};
     const int error = posix_spawnp(&pid_, program.c_str(), &actions, nullptr, arguments.data(), environ);
     posix_spawn_file_actions_destroy(&actions);
     if (error != 0) fail_to_run(error);

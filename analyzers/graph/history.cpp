@@ -142,7 +142,7 @@ if (!entry.filler) read_operands(entry, op);
       history_.pass = pass.id;
       history_.after_pass = after_pass_;
       backward_ = entry_of(Kind::backward, pass.returns ? "autograd.grad" : "backward", pass.site);
-      for (const TensorRef& root : pass.roots) read(backward_, root, true);
+      for (const TensorRef& root : pass.roots) read(backward_, root, root.requires_grad());
     }
     passes_.push_back(pass);
   }
@@ -334,7 +334,8 @@ if (!entry.filler) read_operands(entry, op);
       // Grad mode is off inside a Function, whose backward carries the gradient instead.
       const bool tracked = functions_.empty() ? tensor.requires_grad() && !op.no_grad : floating(tensor);
       std::optional<EdgeKind> kind;
-      if (entry.vertex.kind == Kind::view) kind = EdgeKind::alias;
+      if (differentiable && op.no_grad && tensor.requires_grad() && functions_.empty()) kind = EdgeKind::cut;
+ if (entry.vertex.kind == Kind::view) kind = EdgeKind::alias;
       if (std::ranges::find(op.written, i) != op.written.end()) kind = EdgeKind::write;
       read(entry, tensor, differentiable && tracked, kind);
     }

@@ -122,7 +122,7 @@ std::string box(Index index, const Card& card) {
                 fmt::format(R"( cellpadding="5" bgcolor="{}")", tone.line));
   if (guilty) rows += row("", "", R"( height="3")");
   const std::string title = look.sign.empty() ? card.title : fmt::format("{} {}", look.sign, card.title);
-  rows += row(font(title, view ? 10 : 12, view || card.no_gradient ? quiet : ink, !view),
+  rows += row(font(title, view ? 10 : 12, view || (card.no_gradient && !guilty) ? quiet : ink, !view),
               font(card.aside, 9.5, ink, false, mono));
   for (const Row& line : card.rows) rows += card_row(line, card);
   return fmt::format("n{} [class=\"{}{}\" color=\"{}\" fillcolor=\"{}\"{}{} tooltip=\"{}\" label=<{}>];\n",
@@ -225,7 +225,8 @@ class DotWriter {
   std::string heading() const {
     constexpr std::size_t most_listed = 6;
     std::string rows = row(font(scene_.title, 16, ink, true));
-    for (const std::string& line : wrap_words(summary_line(report_), 84)) rows += row(font(line, 10, quiet));
+    const std::string summary = summary_line(report_);
+    for (const std::string& line : wrap_words(summary, summary.size() / (summary.size() / 90 + 1) + 10)) rows += row(font(line, 10, quiet));
     std::size_t listed = 0;
     for (std::size_t position = 0; position < report_.findings.size() && listed < most_listed; ++position) {
       const Finding& finding = report_.findings[position];

@@ -204,15 +204,26 @@ function pathPoints(link) {
   return points;
 }
 
-// Spreads the arrows that end at one box along its top, in the order in which they arrive.
-function spreadArrows(links, boxes) {
+// Slides both ends of each link along their boxes towards where the link is headed, which spares it a bend,
+// and keeps the arrows that end at one box apart.
+function slideEnds(links, boxes) {
+  const within = (box, x) => Math.max(box.middle - box.width * 0.3, Math.min(box.middle + box.width * 0.3, x));
   const arriving = new Map();
-  for (const link of links) arriving.set(link.to, [...(arriving.get(link.to) ?? []), link]);
-  for (const [item, group] of arriving) {
-    const step = Math.min(34, (boxes.get(item).width - 24) / group.length);
-    group.sort((a, b) => a.points.at(-3)[0] - b.points.at(-3)[0]);
-    group.forEach((link, i) => {
-      for (const point of link.points.slice(-2)) point[0] += (i - (group.length - 1) / 2) * step;
+  for (const link of links) {
+    const { points } = link;
+    points[0][0] = points[1][0] = within(boxes.get(link.from), points.length > 4 ? points[2][0] : (points[1][0] + points[2][0]) / 2);
+    if (!arriving.has(link.to)) arriving.set(link.to, []);
+    arriving.get(link.to).push(points);
+  }
+  for (const [item, paths] of arriving) {
+    const box = boxes.get(item);
+    const step = Math.min(20, (box.width * 0.6) / paths.length);
+    paths.sort((a, b) => a.at(-3)[0] - b.at(-3)[0]);
+    let least = -Infinity;
+    paths.forEach((points, i) => {
+      const most = within(box, Infinity) - (paths.length - 1 - i) * step;
+      points.at(-1)[0] = points.at(-2)[0] = Math.min(most, Math.max(least, within(box, points.at(-3)[0])));
+      least = points.at(-1)[0] + step;
     });
   }
 }
@@ -242,6 +253,6 @@ function layOut(scene, measure) {
     box.left = box.middle - box.width / 2;
   }
   for (const link of forward) link.points = pathPoints(link);
-  spreadArrows(forward, boxes);
+  slideEnds(forward, boxes);
   return { boxes, links, bounds: all[0] };
 }
