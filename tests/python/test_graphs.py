@@ -43,7 +43,9 @@ head(state[0]).sum().backward()
 
 def count_nodes(dot):
     """As Graphviz counts them."""
-    laid_out = subprocess.run(["dot", "-Tjson0"], input=dot, capture_output=True, encoding="utf-8", check=True)
+    laid_out = subprocess.run(
+        ["dot", "-Tjson0"], input=dot, capture_output=True, encoding="utf-8", check=True
+    )
     assert laid_out.stderr == ""
     graph = json.loads(laid_out.stdout)
     return len(graph["objects"]) - graph["_subgraph_cnt"]
@@ -58,7 +60,7 @@ def check_model(cli, tmp_path, program, **options):
 
 
 @needs_dot
-@pytest.mark.parametrize("program", sorted(PROGRAMS.glob("models/*.py")), ids=lambda path: path.stem)
+@pytest.mark.parametrize("program", sorted(PROGRAMS.glob("*.py")), ids=lambda path: path.stem)
 def test_a_model_is_small_and_recognisable(cli, tmp_path, program):
     check_model(cli, tmp_path, program)
 
@@ -87,7 +89,7 @@ def test_a_thousand_steps_are_drawn_once(cli, tmp_path):
     ("sample", "box", "others"),
     [
         ("data_write", "round_", ["result saved by sigmoid", '"write path"', '"saved path"']),
-        ("numpy_call", "✂", ['"cut path"', "no gradient"]),
+        ("numpy_call", "✂", ['"cut path"', "gradient stops"]),
         ("wrong_backward", "ƒ Swish", ["affected by error 1"]),
         ("masked_assign", "raised", ["no backward pass", '"write']),
     ],

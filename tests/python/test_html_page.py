@@ -93,7 +93,10 @@ def in_sight(page, element):
 
 
 def camera(page):
-    return [float(number) for number in re.findall(r"-?[\d.]+(?:e-?\d+)?", page.get_attribute("#canvas", "transform"))]
+    return [
+        float(number)
+        for number in re.findall(r"-?[\d.]+(?:e-?\d+)?", page.get_attribute("#canvas", "transform"))
+    ]
 
 
 def overlapping_boxes(page):
@@ -105,7 +108,10 @@ def overlapping_boxes(page):
 
 
 def test_choosing_a_finding_shows_its_boxes(page):
-    for rule, words, number in [("saved-tensor-corrupted", '<img src="x.png">', 2), ("gradient-mismatch", "Cube", 1)]:
+    for rule, words, number in [
+        ("saved-tensor-corrupted", '<img src="x.png">', 2),
+        ("gradient-mismatch", "Cube", 1),
+    ]:
         finding(page, rule).locator(".choose").click()
         guilty = page.locator(".box.guilty.chosen")
         assert rule in guilty.text_content()
@@ -138,9 +144,9 @@ def test_everything_unfolds_and_folds_again(page):
     while closed.count() > 0:
         closed.first.dispatch_event("click")
     once = page.locator(".box").count()
-    layers = page.locator(".handle.repeat", has_text="× 5 layers").get_attribute("data-item")
+    layers = page.locator(".handle.repeat", has_text="layers").get_attribute("data-item")
     page.locator(f'[data-item="{layers}"][data-action="next"]').dispatch_event("click")
-    assert page.locator(".box", has_text="1.up.weight").count() == 1
+    assert page.locator(".box", has_text="2.up.weight").count() == 1
     page.locator(f'[data-item="{layers}"][data-action="unroll"]').dispatch_event("click")
     assert page.locator(".box", has_text=".up.weight").count() == 6
     assert start < once < page.locator(".box").count()
@@ -199,7 +205,9 @@ def test_the_keyboard_is_enough(page):
 
 def test_light_and_dark(page):
     def is_dark():
-        return int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0]) < 128
+        return (
+            int(re.findall(r"\d+", page.evaluate("getComputedStyle(document.body).backgroundColor"))[0]) < 128
+        )
 
     assert not is_dark()
     page.emulate_media(color_scheme="dark")
