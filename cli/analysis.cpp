@@ -2,15 +2,15 @@
 
 #include <atomic>
 #include <exception>
+#include <fstream>
 #include <memory>
+#include <system_error>
 #include <thread>
 
 #include "cli/process.hpp"
 
 namespace gradsan::cli {
 namespace {
-
-bool abandoned = false;
 
 struct Outcome {
   Report report;
@@ -39,7 +39,6 @@ std::optional<Report> check_until_signal(const std::vector<std::filesystem::path
   end_progress();
   if (!outcome->done) {
     worker.detach();
-    abandoned = true;
     return std::nullopt;
   }
   worker.join();
@@ -52,14 +51,28 @@ std::optional<Report> check_until_signal(const std::vector<std::filesystem::path
 Report analyze_traces(const std::vector<std::filesystem::path>& traces, const Settings& settings,
                       bool check_gradients) {
   if (!check_gradients) return analyze(traces, settings.analysis);
-  if (std::optional<Report> report = check_until_signal(traces, settings.analysis)) return std::move(*report);
-  log_info("interrupted; reporting what needs no gradient check");
+  std::string reason = "the gradient check was interrupted";
+  try {
+    if (std::optional<Report> report = check_until_signal(traces, settings.analysis))
+      return std::move(*report);
+  } catch (const std::bad_alloc&) {
+    reason = "the gradient check ran out of memory";
+  } catch (const std::system_error& error) {
+    reason = "the gradient check ran out of resources: " + error.code().message();
+  }
+  log_info(reason + "; reporting what needs none");
   Report report = analyze(traces, settings.analysis);
   report.coverage.gradients_checked = true;
-  report.coverage.unchecked.push_back({.op = "backward", .reason = "the gradient check was interrupted"});
+  report.coverage.unchecked.push_back({.op = "backward", .reason = reason});
   return report;
 }
 
-bool check_was_abandoned() { return abandoned; }
+std::uint64_t default_replay_memory() {
+  std::uint64_t memory = static_cast<std::uint64_t>(sysconf(_SC_PHYS_PAGES)) * sysconf(_SC_PAGESIZE);
+  for (const char* file : {"/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"}) {
+    if (std::uint64_t limit = 0; std::ifstream(file) >> limit) memory = std::min(memory, limit);
+  }
+  return std::min(AnalysisOptions().replay_memory, memory / 4 * 3);
+}
 
 }  // namespace gradsan::cli

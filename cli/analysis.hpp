@@ -8,11 +8,11 @@
 
 namespace gradsan::cli {
 
-// If Ctrl-C or SIGTERM arrives during the gradient check, the report is that of `lint`, and says so.
+// If the gradient check is interrupted or runs out of memory, the report is that of `lint`, and says so.
 Report analyze_traces(const std::vector<std::filesystem::path>& traces, const Settings& settings,
                       bool check_gradients);
 
-// Whether an interrupted check may still be running in another thread.
-bool check_was_abandoned();
+// Within the memory of the machine or container, since the kernel's answer to more is to kill the process.
+std::uint64_t default_replay_memory();
 
 }  // namespace gradsan::cli

@@ -7,6 +7,7 @@
 #include <boost/program_options/parsers.hpp>
 #include <boost/program_options/value_semantic.hpp>
 
+#include "cli/analysis.hpp"
 #include "cli/config.hpp"
 #include "cli/options.hpp"
 
@@ -126,6 +127,7 @@ std::optional<Settings> read_settings(const Command& command, std::span<const st
   require_operands(command, parsed.operands);
 
   Settings settings{.operands = parsed.operands};
+  settings.analysis.replay_memory = default_replay_memory();
   const std::filesystem::path config = config_file(command, parsed);
   if (!config.empty()) {
     for (const Assignment& assignment : read_config(config)) assign(assignment, settings);

@@ -60,7 +60,10 @@ void apply_settings(const Settings& settings, Report& report) {
                 [&](const DataUse& use) { return is_excluded(settings, use.where, report.program); });
   for (Finding& finding : report.findings) {
     const auto chosen = settings.severities.find(finding.rule);
-    if (chosen != settings.severities.end()) finding.severity = chosen->second;
+    if (chosen == settings.severities.end()) continue;
+    // Where a rule has softened its finding to a note, the code may well be right.
+    const Severity usual = std::ranges::find(all_rules(), finding.rule, &RuleInfo::id)->severity;
+    if (finding.severity != Severity::note || usual == Severity::note) finding.severity = chosen->second;
   }
 }
 

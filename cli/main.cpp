@@ -3,7 +3,6 @@
 #include <cstdlib>
 #include <new>
 
-#include "cli/analysis.hpp"
 #include "cli/arguments.hpp"
 #include "cli/files.hpp"
 #include "cli/help.hpp"
@@ -37,7 +36,7 @@ Status run_main(std::span<const std::string> arguments) {
   try {
     return dispatch(arguments);
   } catch (const std::bad_alloc&) {
-    log_error("out of memory; a lower --replay-memory leaves the largest passes unchecked");
+    log_error("out of memory");
   } catch (const std::exception& error) {
     log_error(error.what());
   }
@@ -50,7 +49,6 @@ Status run_main(std::span<const std::string> arguments) {
 int main(int argc, char** argv) {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   const int status = static_cast<int>(gradsan::cli::run_main(arguments));
-  // Static objects must not be destroyed under a thread that still uses them.
-  if (gradsan::cli::check_was_abandoned()) std::_Exit(status);
-  return status;
+  // No static destructor may run: an interrupted check may still be at work. All output is unbuffered.
+  std::_Exit(status);
 }

@@ -139,7 +139,7 @@ constexpr Option options[] = {
     {"seed", 0, "N", checking | recording, Key::scalar,
      "The seed of the finite differences' directions (default: 0)", set_seed},
     {"replay-memory", 0, "SIZE", checking, Key::scalar,
-     "Leave a pass unchecked if its replay needs more memory (default: 16G)",
+     "Leave a pass unchecked if its replay needs more memory (default: 16G, or 3/4 of a smaller machine's)",
      [](Settings& s, const Value& v) { s.analysis.replay_memory = bytes(v.text); }},
 
     {"depth", 0, "N", drawing, Key::none, "Open this many levels of modules",

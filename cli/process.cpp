@@ -96,7 +96,7 @@ HeldSignals::HeldSignals() {
     actions_before_[number] = action;
   }
   pthread_sigmask(SIG_BLOCK, &held_, &before_);
-  // OpenBLAS starts threads before `main`, which block nothing and so may be handed the signal.
+  // A thread that a library started earlier blocks nothing, and so may be handed the signal.
   struct sigaction redirect{};
   redirect.sa_handler = [](int number) { tgkill(getpid(), getpid(), number); };
   redirect.sa_flags = SA_RESTART;

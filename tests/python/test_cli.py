@@ -100,6 +100,12 @@ def test_the_program_keeps_its_arguments_and_streams(project):
     assert result.stderr.startswith("own\n") and CORRUPTED in result.stderr
 
 
+def test_the_program_keeps_its_processors_and_signals(project):
+    probe = "grep -E 'Cpus_allowed:|SigBlk|SigIgn' /proc/self/status"
+    plain = subprocess.check_output(probe, shell=True, text=True)
+    assert project("run", project.stand_in(probe)).stdout == plain
+
+
 def test_options_reach_the_recorder(project):
     program = project.stand_in("env | grep ^GRADSAN_")
     options = "--steps 7 --skip 2 --stop-after 20 --no-probe --values-limit 1.5MiB --seed 9".split()

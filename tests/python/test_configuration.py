@@ -88,6 +88,18 @@ def test_options_choose_findings(project, options, left):
     assert (rules_of(result), result.status) == (left, 1 if left else 0)
 
 
+def test_a_severity_raises_a_rule_of_notes_but_not_a_doubtful_case(project):
+    project.edit_line(CORRUPTING_LINE, f"{CORRUPTING_LINE}  # gradsan: ignore[{STALE}]")
+    *events, end = project.events()
+    hook = next(event["id"] for event in events if event["e"] == "site")
+    last_run = max(i for i, event in enumerate(events) if event["e"] == "run")
+    events.insert(last_run + 1, {"e": "altered", "site": hook, "node": events[last_run]["node"]})
+    project.write_events([*events, end])
+    result = project.check("--severity", f"unused-ignore=error,{MISMATCH}=warning")
+    found = {(finding["rule"], finding["severity"]) for finding in result.report["findings"]}
+    assert found >= {("unused-ignore", "error"), (MISMATCH, "warning"), (MISMATCH, "note")}
+
+
 def test_the_nearest_configuration_applies_from_its_own_folder(project):
     inner = project.folder / "vendor"
     inner.mkdir()

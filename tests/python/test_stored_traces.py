@@ -144,12 +144,11 @@ def test_a_malformed_trace_is_refused_with_the_line_and_the_cause(project, kind,
     assert cause in result.stderr.split(":", 3)[3]
 
 
-def under_memory_cap(project, *args):
-    cap = 1 << 30
+def under_memory_cap(project, *args, cap=1 << 30):
     return subprocess.run(
         [project.cli.path, *args],
         preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_AS, (cap, cap)),
-        env={"OPENBLAS_NUM_THREADS": "1"},
+        env={},
         capture_output=True,
         text=True,
         timeout=120,
@@ -161,6 +160,16 @@ def test_an_endless_line_is_refused_under_a_memory_cap(project):
     project.trace.write_bytes(gzip.compress(header + b"\n") + gzip.compress(b"x" * (16 << 20), 1) * 128)
     result = under_memory_cap(project, "check", project.trace)
     assert result.returncode == 2 and "gradtrace:2:" in result.stderr and "64 MiB" in result.stderr
+
+
+@pytest.mark.parametrize("megabytes", [120, 200, 280, 360, 440])
+def test_a_tight_memory_cap_never_hangs_and_keeps_the_findings(project, megabytes):
+    events = project.events()
+    for layout in (event for event in events if event["e"] == "layout" and event["sizes"][:1] == [4]):
+        layout["sizes"][0], layout["strides"][0] = 512, 0  # enough rows for a product to reach OpenBLAS
+    project.write_events(events)
+    result = under_memory_cap(project, "check", project.trace, cap=megabytes << 20)
+    assert result.returncode == 1 and CORRUPTED in result.stdout, result.stderr
 
 
 def test_huge_shapes_are_linted_under_a_memory_cap(project):
