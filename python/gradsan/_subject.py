@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import inspect
 import random
@@ -14,6 +15,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsan import _bound_early
 from gradsan._probes.tensors import unobserved
+from gradsan._recorder.recording import Recording
 
 _NUDGE = 0.05  # shows in bfloat16 too
 
@@ -26,22 +28,28 @@ class Subject:
         self._generator = torch.Generator().manual_seed(seed)
         owner = getattr(fn, "__self__", fn)
         self._module = owner if isinstance(owner, torch.nn.Module) else None
-        with unobserved():
-            self._args, self._kwargs = _cut_from_their_graphs((tuple(args), dict(kwargs)))
-        self._named = self._name_leaves()
+        self._cut: dict[int, Any] = {}  # leaves that stand for computed inputs, by those inputs' ids
+        with unobserved(), torch.inference_mode(False):
+            self._args, self._kwargs = tree_map_only(torch.Tensor, self._as_leaf, (tuple(args), dict(kwargs)))
+        self._inputs = self._name_inputs()
+        parameters = self._module.named_parameters() if self._module is not None else []
+        self._named = self._inputs + [(name, leaf) for name, leaf in parameters if leaf.requires_grad]
         self._reached: set[int] = set()
 
     @contextlib.contextmanager
     def isolated(self) -> Iterator[None]:
         with (
-            _same_random_state(),
-            _same_buffers(self._module),
             torch.inference_mode(False),
             torch.enable_grad(),
+            _same_random_state(),
+            _same_buffers(self._module),
         ):
             yield
 
     def differentiate(self, order: int) -> None:
+        recording = Recording.running[-1]
+        for name, leaf in self._inputs:
+            recording.observe(recording.modules.name_input, leaf, name)
         outputs = self._outputs()
         if not outputs:
             raise ValueError("`fn` returned no floating-point tensor, so there is no gradient to check")
@@ -54,9 +62,11 @@ class Subject:
         if reentrant:
             self._reached |= _accumulate_and_restore(loss)
             return
-        gradients = torch.autograd.grad(loss, leaves, create_graph=order == 2, allow_unused=True)
+        # Retained, since `fn` may close over a tensor whose graph the user still needs.
+        grad = functools.partial(torch.autograd.grad, inputs=leaves, retain_graph=True, allow_unused=True)
+        gradients = grad(loss, create_graph=order == 2)
         if order == 2 and (curved := [g for g in gradients if g is not None and g.requires_grad]):
-            torch.autograd.grad(self._weighted_sum(curved), leaves, allow_unused=True)
+            grad(self._weighted_sum(curved))
 
     def influences_without_gradient(self) -> list[str]:
         """The inputs and parameters that change the result although the graph does not lead to them."""
@@ -79,12 +89,17 @@ class Subject:
                 return []
 
     def _outputs(self) -> list[Any]:
-        tensors = _tensors_in(_bound_early.current(self._fn)(*self._args, **self._kwargs))
+        # What was computed may be written in place, as a leaf may not.
+        computed = {id(leaf): leaf.clone() for leaf in self._cut.values()}
+        args, kwargs = tree_map_only(
+            torch.Tensor, lambda t: computed.get(id(t), t), (self._args, self._kwargs)
+        )
+        tensors = _tensors_in(_bound_early.current(self._fn)(*args, **kwargs))
         return [tensor for tensor in tensors if tensor.is_floating_point() or tensor.is_complex()]
 
     def _weighted_sum(self, outputs: Sequence[Any]) -> Any:
         """Random weights, since a plain sum hides a backward that ignores its incoming gradient."""
-        terms = [(output * self._noise(output)).sum() for output in outputs]
+        terms = [(output * self._noise(output)).sum() for output in map(_unmasked, outputs)]
         terms = [term.real if term.is_complex() else term for term in terms]
         return sum(terms[1:], terms[0])
 
@@ -94,11 +109,14 @@ class Subject:
             # Away from 0 and 1, so that no element goes unweighted.
             return (noise + 0.25 * noise.sign()).to(like.device, like.dtype)
 
-    def _name_leaves(self) -> list[tuple[str, Any]]:
+    def _as_leaf(self, tensor: Any) -> Any:
+        """The check starts at the inputs, wherever those came from."""
+        return tensor if tensor.is_leaf else self._cut.setdefault(id(tensor), _data(tensor).requires_grad_())
+
+    def _name_inputs(self) -> list[tuple[str, Any]]:
         names = _argument_names(getattr(self._fn, "forward", self._fn), len(self._args))
         arguments = [*zip(names, self._args), *self._kwargs.items()]
         named = [(name, tensor) for name, argument in arguments for tensor in _tensors_in(argument)]
-        named += self._module.named_parameters() if self._module is not None else []
         return list({id(tensor): (name, tensor) for name, tensor in named if tensor.requires_grad}.values())
 
 
@@ -122,14 +140,15 @@ def _tensors_in(value: Any) -> list[Any]:
     return tensors
 
 
-def _cut_from_their_graphs(arguments: Any) -> Any:
-    """The check's backward pass must not enter, and free, a graph that the user still needs."""
-    leaves: dict[int, Any] = {}
-
-    def as_leaf(tensor: Any) -> Any:
-        return tensor if tensor.is_leaf else leaves.setdefault(id(tensor), _data(tensor).requires_grad_())
-
-    return tree_map_only(torch.Tensor, as_leaf, arguments)
+def _unmasked(output: Any) -> Any:
+    """Masked logits are -inf, and would make the whole sum so."""
+    with unobserved():
+        if output.is_complex() or output.is_meta or output.layout != torch.strided:
+            return output
+        masked = output.isneginf()
+        if not torch._C.TensorBase.item(masked.any()):
+            return output
+    return output.masked_fill(masked, 0)
 
 
 def _data(tensor: Any) -> Any:
@@ -169,7 +188,7 @@ def _accumulate_and_restore(loss: Any) -> set[int]:
     try:
         for leaf, _ in saved:
             grad.__set__(leaf, None)
-        loss.backward()
+        loss.backward(retain_graph=True)
         return {id(leaf) for leaf, _ in saved if grad.__get__(leaf) is not None}
     finally:
         for leaf, earlier in saved:

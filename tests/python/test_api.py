@@ -239,6 +239,28 @@ def test_check_leaves_the_users_state_as_it_was(wrap):
     pending.backward()
 
 
+def test_findings_name_the_arguments():
+    (finding,) = gradsan.check(lambda gain, shift: cube(gain, 2) + shift, (leaf(3), leaf(3))).findings
+    assert finding.parameters == ("gain",)
+
+
+def test_a_computed_input_may_be_written_in_place_and_stays_as_it_was():
+    x = leaf(6) * 2
+    with torch.inference_mode():
+        assert gradsan.check(nn.ReLU(inplace=True), x).passed
+    assert x.equal(leaf(6) * 2)
+
+
+def test_masked_outputs_are_left_out():
+    assert gradsan.check(lambda x: x.masked_fill(x > 0, -torch.inf).log_softmax(0), leaf(6)).passed
+
+
+def test_a_graph_that_the_function_closes_over_is_not_freed():
+    hidden = leaf(3).exp()
+    assert not gradsan.check(lambda x: x * hidden, leaf(3)).findings
+    hidden.sum().backward()
+
+
 def test_check_covers_a_modules_parameters():
     class Layer(nn.Linear):
         def forward(self, x):

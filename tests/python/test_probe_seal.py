@@ -9,6 +9,8 @@ import re
 import signal
 import socket
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from pathlib import Path
@@ -224,6 +226,33 @@ def test_no_process_is_left_even_after_an_interrupt():
     with pytest.raises(ProcessLookupError):  # a zombie would still take the signal
         os.kill(copy._pid, 0)
     assert not list(Path("/dev/shm").glob(f"__KMP_REGISTERED_LIB_{copy._pid}_*"))
+
+
+KILLED = """
+import os, signal, torch, gradsan
+weight = torch.ones(3, requires_grad=True)
+with gradsan.watch():
+    weight.sum().item()
+    print(open(f"/proc/self/task/{os.getpid()}/children").read(), flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+
+
+def is_running(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+
+
+def test_a_snapshot_ends_when_the_program_is_killed(root, gradsan_bin, tmp_path):
+    if not Path(f"/proc/self/task/{os.getpid()}/children").exists():
+        pytest.skip("this kernel does not list children")
+    environment = {**os.environ, "PYTHONPATH": str(root / "python"), "TMPDIR": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", KILLED], env=environment, capture_output=True, text=True)
+    (snapshot,) = done.stdout.split()
+    deadline = time.monotonic() + 60
+    while is_running(snapshot) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    assert done.returncode == -signal.SIGKILL and not is_running(snapshot)
 
 
 def test_the_programs_signal_handlers_do_not_run_in_a_snapshot():

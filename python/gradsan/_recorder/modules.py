@@ -43,6 +43,12 @@ class Modules:
         patches.on_undo(torch_module.register_module_module_registration_hook(self._on_module).remove)
         patches.on_undo(torch_module.register_module_parameter_registration_hook(self._on_parameter).remove)
 
+    def name_input(self, leaf: Any, name: str) -> None:
+        """For `gradsan.check`, which knows its function's arguments."""
+        ref = self._rec.tensors.ref(leaf)
+        ref.named = True
+        self._rec.out.event("name", tensor=ref.id, name=name, variable=True)
+
     def name_variable(self, leaf: Any, ref: Ref) -> None:
         """A leaf that no called module has named takes its name from a variable: its own, or its module's."""
         ref.named = True
