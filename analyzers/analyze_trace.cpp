@@ -120,6 +120,7 @@ class Analysis : public trace::Listener {
     report.program.directory = header.cwd;
     report.program.framework = header.framework;
     for (Finding& finding : context_.findings) {
+      if (finding.count == 0) continue;
       std::erase(finding.moments, 0);
       if (header.world_size > 1) finding.ranks = {header.rank};
       report.findings.push_back(std::move(finding));

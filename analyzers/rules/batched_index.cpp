@@ -65,6 +65,7 @@ class BatchedIndex : public Check {
   void on(const trace::Op& op) {
     if (open_.empty() || op.in.empty() || op.out.empty() || picks_.size() >= 256 || !live.passes.empty())
       return;
+    if (flattens(op)) return;
     const trace::Arg* argument = state::argument(op, tables.defs[op.def], "dim");
     if (argument != nullptr && argument->list.size() == 1) argument = argument->list.data();
     if (argument == nullptr || argument->kind != trace::Arg::Kind::integer) return;
@@ -81,7 +82,10 @@ class BatchedIndex : public Check {
     if (span.find("...") != std::string_view::npos || span.find("=-") != std::string_view::npos ||
         span.find("(-") != std::string_view::npos)
       return;
-    picks_.push_back({{op.id, op.site, op.lib, op.def}, {sizes.begin() + levels, sizes.end()}, dim - levels});
+    picks_.push_back({{op.id, op.site, op.lib, op.def},
+                      {sizes.begin() + levels, sizes.end()},
+                      sizes[dim - 1],
+                      sizes[dim]});
   }
 
   void on(const trace::Error& error) {
@@ -103,19 +107,33 @@ class BatchedIndex : public Check {
   struct Pick {
     Origin origin;
     std::vector<std::int64_t> sizes;  // as the function sees them
-    std::int64_t dim = 0;
+    std::int64_t left = 0;            // a size that the op leaves
+    std::int64_t wanted = 0;          // what it would be if the op had counted from one example
   };
 
-  // A pick along the wrong dimension leaves the size before it where the later op expects its own.
+  // `x.flatten(1)` and `x.view(len(x), -1)` spare a first dimension that is no longer the batch.
+  bool flattens(const trace::Op& op) {
+    const std::vector<std::int64_t>& from = tables.layouts[op.in[0].layout].sizes;
+    const std::vector<std::int64_t>& to = tables.layouts[op.out[0].layout].sizes;
+    const std::size_t levels = open_.size();
+    if (!tables.defs[op.def].name.ends_with("view") || to.size() != levels + 2 || from.size() <= to.size() ||
+        from[0] != open_.front().batch || from[levels] != to[levels])
+      return false;
+    picks_.push_back({{op.id, op.site, op.lib, op.def},
+                      {from.begin() + std::ssize(open_), from.end()},
+                      to.back(),
+                      to.back() * to[levels]});
+    return true;
+  }
+
+  // The later op names the size that it got, and often the one that it expected.
   const Pick* pick_behind(const trace::Error& error) const {
     const std::set<std::int64_t> numbers = numbers_in(error.message);
     const Pick* best = nullptr;
     int best_score = 0;
     for (const Pick& pick : picks_) {
-      const auto dim = static_cast<std::size_t>(pick.dim);
-      const std::int64_t left = pick.sizes[dim - 1];
-      if (left == pick.sizes[dim] || !numbers.contains(left)) continue;
-      const int score = numbers.contains(pick.sizes[dim]) ? 2 : 1;
+      if (pick.left == pick.wanted || !numbers.contains(pick.left)) continue;
+      const int score = numbers.contains(pick.wanted) ? 2 : 1;
       if (score <= best_score) continue;
       best = &pick;
       best_score = score;

@@ -301,8 +301,13 @@ class GraphBreak : public Check {
       return harmless("the program hands the gradient back with a backward pass of its own");
     if (place.lost.empty())
       return harmless("the passes that it reaches train none of the parameters behind it");
-    if (place.reached_later)
-      return harmless("it is a snapshot or a running statistic, which later steps use as a constant too");
+    if (place.reached_later) {
+      harmless("it is a snapshot or a running statistic, which later steps use as a constant too");
+      return add_note(place,
+                      "a value that later steps keep as a constant also reaches the loss of its own pass, "
+                      "without a gradient",
+                      "if that is meant, `.detach()` says so");
+    }
     const HiddenEffect* effect = nullptr;
     if (context.numbers && context.numbers->cuts.contains(place.origin.site))
       effect = &context.numbers->cuts.at(place.origin.site);

@@ -34,7 +34,7 @@ struct Context {
   bool linting = false;
   Report report;
 
-  // Findings by rule, file, line and whether they are notes.
+  // Findings, also by rule, file, line and whether they are notes. A count of 0 withdraws one.
   std::deque<Finding> findings;
   std::map<std::tuple<std::string_view, Id, int, bool>, Finding*> by_line;
   std::set<std::tuple<std::string, Id>> listed_unchecked;

@@ -74,6 +74,17 @@ class StaleGradient : public Check {
     wasted_site_ = 0;
   }
 
+  // Parameters that the program has left behind keep their last gradient, and that is a consequence.
+  void finish() override {
+    const auto cause = std::ranges::find(context.findings, "missing-gradient", &Finding::rule);
+    if (stale_and_in_use_ || stale_findings_.empty() || cause == context.findings.end() ||
+        cause->severity == Severity::note)
+      return;
+    cause->related.push_back(
+        {stale_findings_[0]->where, "this step goes on applying the old tensors' last gradients"});
+    for (Finding* finding : stale_findings_) finding->count = 0;
+  }
+
  private:
   struct Gradient {
     Id pass = 0;
@@ -133,6 +144,7 @@ class StaleGradient : public Check {
       if (gradient->cleared_site != 0 || wasted_site_ != 0) emptied_.insert(id);
       if (leaf->grad_storage != 0 && gradient->applied_in != 0 && gradient->applied_in != step_number_) {
         stale_.insert(id);
+        stale_and_in_use_ |= gradient->fresh;
         earlier_site_ = gradient->applied_site;
       } else if (gradient->fresh) {
         gradient->applied_in = step_number_;
@@ -147,6 +159,7 @@ class StaleGradient : public Check {
   void add_stale() {
     Finding& finding = report(step_.site);
     if (!finding.message.empty()) return;
+    stale_findings_.push_back(&finding);
     finding.parameters = names_of(stale_);
     finding.message =
         fmt::format("this step applies gradients of {} that an earlier step has already applied",
@@ -187,6 +200,8 @@ class StaleGradient : public Check {
   Id wasted_site_ = 0;
   std::map<Id, std::uint64_t> wasted_steps_;  // by the site that clears
   bool may_watch_ = false;
+  bool stale_and_in_use_ = false;  // some pass still reached a parameter with a stale gradient
+  std::vector<Finding*> stale_findings_;
 };
 
 }  // namespace

@@ -101,6 +101,7 @@ struct View {
 struct HiddenWrite {
   std::uint32_t place = 0;
   WriteRecord write;
+  double scale = 0;         // if it multiplied by a number
   bool everywhere = false;  // too many regions to keep apart
 };
 

@@ -76,6 +76,8 @@ void Live::note_gradient_reads(const trace::Op& op, const OpTraits& kind) {
   for (std::size_t i = 0; i < op.in.size(); ++i) {
     if (op.in[i].requires_grad()) continue;
     const Storage* storage = storages.find(op.in[i].storage);
+    // What shows up as an operand without having been made in sight may be a retained gradient.
+    if (storage == nullptr && tables.defs[op.def].name != "lift_fresh") last_gradient_read = op.id;
     Leaf* leaf = storage == nullptr || storage->grad_of == 0 ? nullptr : leaves.find(storage->grad_of);
     if (leaf == nullptr || std::ranges::find(op.written, i) != op.written.end()) continue;
     last_gradient_read = op.id;
@@ -85,8 +87,9 @@ void Live::note_gradient_reads(const trace::Op& op, const OpTraits& kind) {
 
 void Live::leave(const trace::Op& op) {
   const OpTraits& kind = traits(op.def);
-  for (const trace::NewStorage& fresh : op.fresh) storages[fresh.storage].bytes = fresh.bytes;
+
   if (!kind.view && !kind.shape_only && stepping.empty() && passes.empty()) note_gradient_reads(op, kind);
+  for (const trace::NewStorage& fresh : op.fresh) storages[fresh.storage].bytes = fresh.bytes;
   for (const std::size_t operand : op.written) {
     const trace::TensorRef& target = op.in[operand];
     const View* view = views.find(target.tensor);

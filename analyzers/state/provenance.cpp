@@ -188,7 +188,9 @@ void Provenance::store(const trace::Op& op, const trace::TensorRef& target, Set 
     const Region region = live_.region(target);
     const bool whole =
         storage != nullptr && region.layout->dense && region.end() - region.begin() == storage->bytes;
-    return add_marks(target, marks, whole && live_.traits(op.def).fills);
+    if (!live_.traits(op.def).fills || target.computed()) return add_marks(target, marks, false);
+    // A buffer that is filled piece by piece is taken to lose what earlier epochs left in it.
+    return add_marks(target, marks, whole || (storage != nullptr && storage->taint.epoch != live_.epoch));
   }
   if (alias) add_marks(target, marks, false);
   Set state = as_state(marks);

@@ -113,6 +113,7 @@ class Provenance {
   void add_leaf(Place& place, Id leaf);
   void store(const trace::Op& op, const trace::TensorRef& target, MarkSets::Set marks);
   Place& hide_write(const WriteRecord& write, Storage& storage, MarkSets::Set sources);
+  bool undoes_last_write(Storage& storage, const WriteRecord& write, double scale);
   bool contains(MarkSets::Set set, std::uint32_t place) const;
 
   Live& live_;

@@ -1,5 +1,6 @@
 // Writes that autograd does not record, to values that it computed.
 #include <algorithm>
+#include <cmath>
 
 #include "analyzers/state/provenance.hpp"
 
@@ -11,11 +12,13 @@ namespace {
 
 constexpr std::size_t most_regions = 16;
 
-bool is_scalar_other_than_one(const trace::Op& op) {
-  if (op.in.size() != 1 || op.args.size() != 2) return false;
-  const trace::Arg& factor = op.args[1];
-  return (factor.kind == trace::Arg::Kind::real || factor.kind == trace::Arg::Kind::integer) &&
-         factor.real != 1;
+// The number by which the op multiplies its destination, or NaN if it does something else.
+double scale_of(const trace::Op* op, std::string_view name) {
+  if (name == "neg_") return -1;
+  if ((name != "mul_" && name != "div_") || op->in.size() != 1 || op->args.size() != 2) return NAN;
+  const trace::Arg& factor = op->args[1];
+  if (factor.kind != trace::Arg::Kind::real && factor.kind != trace::Arg::Kind::integer) return NAN;
+  return name == "mul_" ? factor.real : 1 / factor.real;
 }
 
 }  // namespace
@@ -65,6 +68,16 @@ Place& Provenance::hide_write(const WriteRecord& write, Storage& storage, Set so
   return place;
 }
 
+bool Provenance::undoes_last_write(Storage& storage, const WriteRecord& write, double scale) {
+  if (storage.hidden_writes.empty()) return false;
+  const HiddenWrite& last = storage.hidden_writes.back();
+  if (!(std::abs(last.scale * scale - 1) < 1e-6) || last.everywhere ||
+      !same_elements(live_.region(last.write.target), live_.region(write.target)))
+    return false;
+  storage.hidden_writes.pop_back();
+  return true;
+}
+
 void Provenance::on(const Overwrite& event) {
   const WriteRecord& write = event.write;
   if (write.way == WriteRecord::Way::assign || !write.changes_values) return;
@@ -78,6 +91,10 @@ void Provenance::on(const Overwrite& event) {
   const NodeState* maker = live_.nodes.find(storage.node);
   if (maker == nullptr || maker->freed() || maker->origin.moment == write.origin.moment) return;
 
+  const std::string& name = live_.tables.defs[write.origin.def].name;
+  const double scale = scale_of(event.op, name);
+  if (scale == 1 || undoes_last_write(storage, write, scale)) return;
+
   Set sources = 0;
   bool constant = true;
   for (std::size_t i = 0; event.op != nullptr && i < event.op->in.size(); ++i) {
@@ -86,9 +103,10 @@ void Provenance::on(const Overwrite& event) {
     constant &= !event.op->in[i].requires_grad() && event.op->in[i].storage != write.target.storage;
   }
   Place& place = hide_write(write, storage, sources);
-  const std::string& name = live_.tables.defs[write.origin.def].name;
+  if (storage.hidden_writes.back().write.origin.moment == write.origin.moment)
+    storage.hidden_writes.back().scale = scale;
   place.only_shifts &= (name == "add_" || name == "sub_") && constant && sources == 0;
-  place.only_scales &= (name == "mul_" || name == "div_") && is_scalar_other_than_one(*event.op);
+  place.only_scales &= !std::isnan(scale);
   place.rounds |= event.op != nullptr && (live_.traits(write.origin.def).rounds ||
                                           (name == "copy_" && contains(sources, rounding_)));
 }

@@ -80,6 +80,19 @@ std::vector<Term> byte_terms(const Region& region) {
   return terms;
 }
 
+// Columns of one matrix, and interleaved slices, keep apart modulo a stride that all their dimensions share.
+bool interleave(const Region& a, const Region& b) {
+  if (a.layout->element_size != b.layout->element_size) return false;
+  std::int64_t period = 0;
+  for (const trace::Layout* layout : {a.layout, b.layout}) {
+    for (std::size_t i = 0; i < layout->sizes.size(); ++i) {
+      if (layout->sizes[i] > 1 && layout->strides[i] != period) period = std::gcd(period, layout->strides[i]);
+    }
+  }
+  const std::int64_t distance = std::abs(a.offset - b.offset);
+  return distance != 0 && (distance < period || (period > 1 && distance % period != 0));
+}
+
 std::vector<std::int64_t> addresses(std::int64_t first, const std::vector<Term>& terms) {
   std::vector<std::int64_t> result{first};
   for (const Term& term : terms) {
@@ -112,6 +125,7 @@ Answer overlap(const Region& a, const Region& b) {
   if (a.offset * a.layout->element_size == b.begin() || (a.layout->dense && b.layout->dense)) {
     return Answer::yes;
   }
+  if (interleave(a, b)) return Answer::no;
   // Counting b from its last byte backwards makes every stride positive.
   std::vector<Term> terms = byte_terms(a);
   for (const Term& term : byte_terms(b)) terms.push_back(term);
@@ -131,6 +145,7 @@ Answer overlap(const Region& a, const trace::ByteRange& range) {
 Answer overlaps_itself(const Region& region) {
   if (region.empty() || region.layout->dense) return Answer::no;
   if (region.layout->numel > region.layout->span) return Answer::yes;
+  if (region.layout->sizes.size() == 1) return Answer::no;
   std::vector<Term> sorted = dimensions(*region.layout, 1);
   std::ranges::sort(sorted, {}, &Term::stride);
   // Two indices collide if 1 or more steps of one dimension equal steps, of either sign, of smaller ones.

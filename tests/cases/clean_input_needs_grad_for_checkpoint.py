@@ -10,5 +10,5 @@ opt = torch.optim.SGD(block.parameters(), lr=0.1)
 x = torch.randn(8, 4, requires_grad=True)
 for step in range(4):
     opt.zero_grad()
-    checkpoint(block, 2 * x, use_reentrant=True).square().mean().backward()
+    checkpoint(block, x, use_reentrant=True).square().mean().backward()
     opt.step()

@@ -5,7 +5,7 @@ torch.manual_seed(0)
 
 def drift(state):
     position = state[:, :2]  # expect: batched-index
-    return position @ torch.eye(2)
+    return torch.eye(2) @ position
 
 
-print(torch.vmap(drift)(torch.randn(5, 3, 4).transpose(1, 2)).shape)
+print(torch.vmap(drift)(torch.randn(5, 4, 3)).shape)
