@@ -110,6 +110,11 @@ bool saturates(std::string_view name) {
                       "_log_softmax", "log_sigmoid_forward", "binary_cross_entropy_with_logits"});
 }
 
+bool normalizes(std::string_view name) {
+  return among(name, {"native_layer_norm", "native_group_norm", "native_batch_norm", "cudnn_batch_norm",
+                      "_native_batch_norm_legit"});
+}
+
 bool multiplies_matrices(std::string_view name) {
   return name.find("convolution") != std::string_view::npos ||
          name.find("attention") != std::string_view::npos ||

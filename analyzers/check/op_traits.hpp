@@ -23,9 +23,10 @@ bool has_kink(const trace::Def& def, const std::vector<trace::Arg>& args);
 bool changes_only_layout(std::string_view name);
 bool ignores_values(std::string_view name);  // it uses only the shapes of its operands
 bool compares(std::string_view name);
-bool jumps(std::string_view name);      // its derivative is zero wherever it exists
-bool rounds(std::string_view name);     // it jumps between whole numbers
-bool saturates(std::string_view name);  // its backward subtracts numbers near one
+bool jumps(std::string_view name);       // its derivative is zero wherever it exists
+bool rounds(std::string_view name);      // it jumps between whole numbers
+bool saturates(std::string_view name);   // its backward subtracts numbers near one
+bool normalizes(std::string_view name);  // its third result is the reciprocal of a standard deviation
 bool multiplies_matrices(std::string_view name);
 
 // For an op that returns values and the indices that it chose them by: along the argument `dim` (0), or over

@@ -9,9 +9,27 @@
 #include "analyzers/check/statistics.hpp"
 #include "gradsan/autograd.hpp"
 #include "gradsan/ops.hpp"
+#include "gradsan/reductions.hpp"
 
 namespace gradsan::check {
 namespace {
+
+double largest(const Tensor& x) {
+  return x.defined() && x.numel() > 0 ? finite_part(max(abs(x.detach())).item()) : 0;
+}
+
+// The size of the terms that cancel inside an op's backward, for an incoming gradient of 1.
+double cancelled_gain(std::string_view name, const std::vector<Tensor>& operands,
+                      const std::vector<Tensor>& results) {
+  if (normalizes(name) && results.size() >= 3) {
+    const double weight = operands.size() > 1 ? largest(operands[1]) : 1;
+    return largest(results[2]) * std::max(weight, 1.0);
+  }
+  // It subtracts logarithms as large as the loss, and its gradient is averaged over all frames and classes.
+  if (name == "_ctc_loss")
+    return largest(results[0]) * static_cast<double>(operands[0].size(0) * operands[0].size(2));
+  return saturates(name) ? 1 : 0;
+}
 
 using Map = std::function<Tensor(const Tensor&)>;
 
@@ -27,10 +45,14 @@ Tensor substitute(const Tensor& x, const Tensor& value, const Map& backward) {
 class Replay {
  public:
   Replay(const Program& program, const Settings& settings)
-      : program_(program), settings_(settings), slots_(program.slots.size()), variable_in_(slots_.size(), SIZE_MAX) {
+      : program_(program),
+        settings_(settings),
+        slots_(program.slots.size()),
+        variable_in_(slots_.size(), SIZE_MAX) {
     for (std::size_t i = 0; i < program.variables.size(); ++i) variable_in_[program.variables[i].slot] = i;
     leaves_.resize(program.variables.size());
-    if (settings.watch) result_.value_norms = result_.gradient_norms = std::vector<double>(slots_.size(), NAN);
+    if (settings.watch)
+      result_.value_norms = result_.gradient_norms = std::vector<double>(slots_.size(), NAN);
   }
 
   Evaluation run() {
@@ -55,11 +77,13 @@ class Replay {
   const Tensor& slot(std::size_t index) {
     const Slot& plan = program_.slots[index];
     const std::size_t variable = variable_in_[index];
-    if (slots_[index].defined() || variable == SIZE_MAX) return slots_[index].defined() ? slots_[index] : plan.value;
+    if (slots_[index].defined() || variable == SIZE_MAX)
+      return slots_[index].defined() ? slots_[index] : plan.value;
     Tensor value = settings_.variable ? settings_.variable(variable) : plan.value;
     if (settings_.gradients) value = leaves_[variable] = value.detach().requires_grad_();
     // Large leaves are weight matrices, where the errors of the other factor show the conditioning as well.
-    const bool is_weight = value.numel() > 10'000 && program_.targets[program_.variables[variable].target].kind == Target::Kind::leaf;
+    const bool is_weight = value.numel() > 10'000 &&
+                           program_.targets[program_.variables[variable].target].kind == Target::Kind::leaf;
     store(index, is_weight ? value : jitter(value, roundoff(plan.dtype)));
     return slots_[index];
   }
@@ -85,30 +109,32 @@ class Replay {
   // Without a `value`, it is what was computed at the recorded point.
   Tensor anchor(const Tensor& computed, const Tensor& value, bool constant = false) {
     const std::size_t index = result_.anchors.size();
-    const auto made = result_.anchors.emplace_back(std::make_shared<Anchor>(Anchor{step_, computed.detach()}));
+    const auto made =
+        result_.anchors.emplace_back(std::make_shared<Anchor>(Anchor{step_, computed.detach()}));
     if (settings_.base != nullptr) {
       const Anchor& base = *settings_.base->anchors.at(index);
       return settings_.pinned || constant ? base.value : base.value + (computed - base.computed);
     }
     made->value = value.defined() ? value : made->computed;
     if (constant) return made->value;
-    return substitute(computed, made->value, [made](const Tensor& gradient) { return made->gradient = gradient; });
+    return substitute(computed, made->value,
+                      [made](const Tensor& gradient) { return made->gradient = gradient; });
   }
 
   Tensor jitter(const Tensor& x, double size) {
     if (settings_.noise == 0 || size == 0 || x.dtype() != DType::float64) return x;
     const std::uint64_t seed = mix(settings_.noise, ++draws_);
-    
-    return substitute(x, times_gaussian(x, 1, size, seed), [=](const Tensor& gradient) { return times_gaussian(gradient, 1, size, ~seed); });
+
+    return substitute(x, times_gaussian(x, 1, size, seed),
+                      [=](const Tensor& gradient) { return times_gaussian(gradient, 1, size, ~seed); });
   }
 
   // The error of `1 - y * y` does not shrink with its result, but stays that of the incoming gradient.
   Tensor with_cancellation(const Tensor& x, const Tensor& y, double size) {
     if (!x.requires_grad()) return y;
     const std::uint64_t seed = mix(settings_.noise, ++draws_);
-    const Tensor faint = substitute(x, zeros(x.sizes()), [=](const Tensor& gradient) {
-      return times_gaussian(gradient, 0, size, seed);
-    });
+    const Tensor faint = substitute(
+        x, zeros(x.sizes()), [=](const Tensor& gradient) { return times_gaussian(gradient, 0, size, seed); });
     return y + (x.sizes() == y.sizes() ? faint : mean(faint));
   }
 
@@ -147,9 +173,10 @@ class Replay {
     }
     const bool plain = settings_.base == nullptr && settings_.noise == 0;
     std::vector<Tensor> results = call(instruction, operands, *program_.tables, plain);
-    if (settings_.noise != 0 && !results.empty() && !operands.empty() &&
-        saturates(functional_name(program_.tables->defs[step_->def]))) {
-      results[0] = with_cancellation(operands[0], results[0], instruction.roundoff);
+    if (settings_.noise != 0 && !results.empty() && !operands.empty()) {
+      const double gain =
+          cancelled_gain(functional_name(program_.tables->defs[step_->def]), operands, results);
+      if (gain > 0) results[0] = with_cancellation(operands[0], results[0], gain * instruction.roundoff);
     }
     return results;
   }

@@ -176,6 +176,19 @@ const Op take_op({
     .samples = "f(2,3) i6(2,2); f(4) t[-1,0]",
 });
 
+const Op put_op({
+    .schema = "put(Tensor self, Tensor index, Tensor source, bool accumulate=False)",
+    .composite =
+        [](Args a) {
+          const Tensor x = a[0].tensor().flatten(),
+                       index = from_the_end_if_negative(a[1].tensor(), x.numel()).flatten();
+          const Tensor source = a[2].tensor().reshape(index.sizes());
+          return (a[3].flag() ? scatter_add(x, 0, index, source) : scatter(x, 0, index, source))
+              .view(a[0].tensor().sizes());
+        },
+    .samples = "f(2,3) i6(2,2) f(4) True; f(4) t[-1,0] f(2)",
+});
+
 const Op repeat_interleave_op({
     .schema = "repeat_interleave.Tensor(Tensor repeats, int? output_size=None)",
     .forward =
@@ -223,6 +236,16 @@ const Op masked_scatter_op({
           return scatter(broadcast_to(a[0].tensor(), sizes).flatten(), 0, positions, source).view(sizes);
         },
     .samples = "f(2,3) b(2,3) f(7); f(2,3) b(3) f(2,3)",
+});
+
+const Op masked_scatter_backward_op({
+    .schema = "masked_scatter_backward(Tensor grad_output, Tensor mask, int[] sizes)",
+    .composite =
+        [](Args a) {
+          const Tensor used = masked_select(a[0].tensor(), a[1].tensor());
+          return constant_pad(used, {0, count_elements(a[2].ints()) - used.numel()}).view(a[2].ints());
+        },
+    .samples = "f(2,3) b(2,3) [4,2]",
 });
 
 }  // namespace

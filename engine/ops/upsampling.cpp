@@ -225,6 +225,22 @@ const Op backward_ops[] = {
                     "float? scales_h=None, float? scales_w=None)",
           .composite = resize_backward<Mode::linear, 2>,
           .samples = "f(1,1,3,4) [3,4] [1,1,2,2] False"},
+    OpDef{.schema = "upsample_nearest3d_backward(Tensor grad_output, int[] output_size, int[] input_size, "
+                    "float? scales_d=None, float? scales_h=None, float? scales_w=None)",
+          .composite = resize_backward<Mode::nearest, 3>,
+          .samples = "f(1,1,3,1,4) [3,1,4] [1,1,2,2,2]"},
+    OpDef{.schema = "upsample_trilinear3d_backward(Tensor grad_output, int[] output_size, int[] input_size, "
+                    "bool align_corners, float? scales_d=None, float? scales_h=None, float? scales_w=None)",
+          .composite = resize_backward<Mode::linear, 3>,
+          .samples = "f(1,1,3,1,4) [3,1,4] [1,1,2,2,2] False"},
+    OpDef{.schema = "_upsample_nearest_exact2d_backward(Tensor grad_output, int[] output_size, int[] "
+                    "input_size, float? scales_h=None, float? scales_w=None)",
+          .composite = resize_backward<Mode::nearest_exact, 2>,
+          .samples = "f(1,1,3,4) [3,4] [1,1,2,2]"},
+    OpDef{.schema = "_upsample_bilinear2d_aa_backward(Tensor grad_output, int[] output_size, int[] "
+                    "input_size, bool align_corners, float? scales_h=None, float? scales_w=None)",
+          .composite = resize_backward<Mode::linear_antialias, 2>,
+          .samples = "f(1,1,2,4) [2,4] [1,1,5,3] False"},
     OpDef{.schema = "upsample_bicubic2d_backward(Tensor grad_output, int[] output_size, int[] input_size, "
                     "bool align_corners, "
                     "float? scales_h=None, float? scales_w=None)",

@@ -11,6 +11,12 @@ import opinfo_case
 import torch
 
 SAMPLES = 12
+# PyTorch raises on some of their samples, whatever their OpInfos say.
+NO_SECOND_DERIVATIVE = {
+    "native_layer_norm",
+    "nn.functional.ctc_loss",
+    "nn.functional.scaled_dot_product_attention",
+}
 DTYPE = getattr(torch, os.environ.get("OPINFO_DTYPE", "float64"))
 
 
@@ -30,7 +36,7 @@ def run(info):
         # The first pass of a graph is always checked, so each sample gets a graph of its own.
         for _ in range(number):
             loss = loss.clone()
-        if info.supports_gradgrad:
+        if info.supports_gradgrad and info.name not in NO_SECOND_DERIVATIVE:
             gradients = torch.autograd.grad(loss.asinh(), inputs, create_graph=True, allow_unused=True)
             loss = loss + sum(gradient.square().sum() for gradient in gradients if gradient is not None)
         loss.backward()

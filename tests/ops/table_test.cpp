@@ -187,6 +187,28 @@ TEST_CASE("every op leaves its inputs alone, and only a view shares their memory
   });
 }
 
+TEST_CASE("every op gives under vmap the values and gradients that it gives for each sample") {
+  check_each_sample([](const Sample& sample) -> std::string {
+    const Arguments args = sample.arguments();
+    const Tensors leaves = leaves_of(args);
+    if (leaves.empty() || sample.op->random || reads_layout(sample)) return "";
+    const auto values_and_gradients = [&](const Tensor& factor) {
+      const auto scale = [&](const Tensor& x) { return x.requires_grad() ? x * factor : x; };
+      const Arguments scaled = with_each_tensor(args, scale);
+      Tensors results = sample.call(scaled);
+      std::erase_if(results, [](const Tensor& x) { return !x.defined(); });
+      for (const Tensor& slope : gradients(score(differentiable(results)), leaves_of(scaled)))
+        results.push_back(slope);
+      return results;
+    };
+    const Tensor factors = tensor({1.0, 0.9});
+    Tensors expected = values_and_gradients(factors[0]);
+    const Tensors second = values_and_gradients(factors[1]);
+    for (size_t i = 0; i < second.size(); ++i) expected[i] = stack({expected[i], second[i]});
+    return difference(vmap(values_and_gradients)(factors), expected, 1e-12);
+  });
+}
+
 namespace {
 
 void write_json(std::ostream& out, const Arg& arg);
