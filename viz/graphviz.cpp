@@ -3,7 +3,7 @@
 #include <fcntl.h>
 #include <fmt/core.h>
 #include <poll.h>
-#include <spawn.h>
+#include <sys/prctl.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -22,12 +22,9 @@ namespace {
 
 using Clock = std::chrono::steady_clock;
 
+constexpr int not_found = 127;  // the exit status that shells use for it
+
 [[noreturn]] void fail_to_run(int error) {
-  if (error == ENOENT) {
-    throw GraphError(
-        "a picture needs Graphviz, and `dot` is not on the PATH; install it (`apt install graphviz`, "
-        "`brew install graphviz` or `conda install graphviz`), or write a .dot file or an HTML report");
-  }
   throw GraphError(fmt::format("cannot run Graphviz's `dot`: {}", std::strerror(error)));
 }
 
@@ -74,17 +71,21 @@ class Channel {
 class Dot {
  public:
   explicit Dot(std::string_view format) {
-    posix_spawn_file_actions_t actions;
-    posix_spawn_file_actions_init(&actions);
-    for (int fd = 0; fd < 3; ++fd) posix_spawn_file_actions_adddup2(&actions, streams_[fd].theirs(), fd);
     std::string program = "dot";
     std::string option = fmt::format("-T{}", format);
     // A higher resolution keeps small text sharp on today's screens.
     std::string resolution = "-Gdpi=144";
     const std::array<char*, 4> arguments{program.data(), option.data(), format == "png" ? resolution.data() : nullptr, nullptr};
-    const int error = posix_spawnp(&pid_, program.c_str(), &actions, nullptr, arguments.data(), environ);
-    posix_spawn_file_actions_destroy(&actions);
-    if (error != 0) fail_to_run(error);
+    const pid_t parent = getpid();
+    pid_ = fork();
+    if (pid_ < 0) fail_to_run(errno);
+    if (pid_ == 0) {
+      // A long layout must not outlive a gradsan that is killed.
+      if (prctl(PR_SET_PDEATHSIG, SIGKILL) == 0 && getppid() != parent) _exit(1);
+      for (int fd = 0; fd < 3; ++fd) dup2(streams_[fd].theirs(), fd);
+      execvp(program.c_str(), arguments.data());
+      _exit(not_found);
+    }
     for (Channel& stream : streams_) stream.close_theirs();
   }
   Dot(const Dot&) = delete;
@@ -141,6 +142,11 @@ std::string run_graphviz(std::string_view dot, std::string_view format, std::chr
   }
   const int status = process.wait();
   if (status == 0 && !picture.empty()) return picture;
+  if (WIFEXITED(status) && WEXITSTATUS(status) == not_found && errors.empty()) {
+    throw GraphError(
+        "a picture needs Graphviz, and `dot` is not on the PATH; install it (`apt install graphviz` or "
+        "`conda install graphviz`), or write a .dot file or an HTML report");
+  }
   const std::string_view message = trim(errors);
   const std::string cause = !message.empty() ? escape_terminal(message.substr(0, message.find('\n')))
                             : WIFSIGNALED(status)

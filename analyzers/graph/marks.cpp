@@ -25,8 +25,9 @@ class Marker {
 
   void mark_all(bool must_show) {
     if (must_show) find_named();
-    const Index guilty = find_guilty(must_show);
+    Index guilty = find_guilty(must_show);
     if (guilty == none) return;
+    guilty = first_real_cut(guilty);
     mark(guilty, Role::guilty, finding_.label);
     // They are told in the order of the run, so of two on the line of `backward` the last is this pass.
 for (const Related& related : std::views::reverse(finding_.related)) {
@@ -120,6 +121,18 @@ for (const Related& related : std::views::reverse(finding_.related)) {
     entry.after_pass = history_.after_pass;
     entries_.push_back(std::move(entry));
     return entries_.size() - 1;
+  }
+
+  // In a loop, the first cut on a line often takes an initial state, which has no gradient to lose.
+  Index first_real_cut(Index guilty) {
+    if (entries_[guilty].vertex.kind != Kind::cut) return guilty;
+    for (Index index = guilty; index < std::min(history_.backward, entries_.size()); ++index) {
+      const Entry& entry = entries_[index];
+      if (entry.vertex.kind != Kind::cut || entry.vertex.site != entries_[guilty].vertex.site || entry.operands[0].kind != EdgeKind::cut) continue;
+      std::erase(named_, guilty);
+      return index;
+    }
+    return guilty;
   }
 
   // Joins a write to the saved tensors that it changed, and those to the pass that read them.

@@ -38,9 +38,20 @@ class ScopeAssigner {
     return path;
   }
 
+  Id module_between(const Entry& before, const Entry& cut, const Entry& after) const {
+    const std::vector<Id> first = module_path(before.module);
+    const std::vector<Id> second = module_path(after.module);
+    auto depth = static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
+    // Different ops from one expression are a library's module, and the user's cut lies between two calls of it.
+    const bool two_calls = before.module == after.module && before.vertex.site == after.vertex.site &&
+                           before.vertex.name != after.vertex.name && cut.vertex.site != after.vertex.site;
+    if (two_calls && depth > 0) --depth;
+    return depth == 0 ? 0 : first[depth - 1];
+  }
+
   // Cuts and writes belong to the innermost module that holds the ops before and after them.
   void infer_modules() {
-    Id before = 0;
+    const Entry* before = nullptr;
     std::vector<Index> waiting;
     for (Index index = 0; index < entries_.size(); ++index) {
       const Entry& entry = entries_[index];
@@ -49,14 +60,11 @@ class ScopeAssigner {
           waiting.push_back(index);
         continue;
       }
-      if (!waiting.empty()) {
-        const std::vector<Id> first = module_path(before);
-        const std::vector<Id> second = module_path(entry.module);
-        const auto shared = std::ranges::mismatch(first, second).in1;
-        for (const Index cut : waiting) entries_[cut].module = shared == first.begin() ? 0 : *(shared - 1);
-        waiting.clear();
+      if (before != nullptr) {
+        for (const Index cut : waiting) entries_[cut].module = module_between(*before, entries_[cut], entry);
       }
-      before = entry.module;
+      waiting.clear();
+      before = &entry;
     }
   }
 

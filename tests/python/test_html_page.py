@@ -54,7 +54,7 @@ loss.backward()
 def report(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     (folder / "train.py").write_text(PROGRAM)
-    result = cli("run", "--steps", "2", "--audit-data", "-o", "report.html", "train.py", cwd=folder)
+    result = cli("run", "--steps", "2", "--trace", "t.gradtrace", "--audit-data", "-o", "report.html", "train.py", cwd=folder)
     assert result.status == 1, result.stderr
     return folder / "report.html"
 
@@ -130,8 +130,7 @@ def test_the_report_is_all_there(page):
 
 
 def test_the_page_starts_folded_like_the_picture(page, cli, report):
-    trace = cli.record(report.with_name("t.gradtrace"), "--steps", "2", "train.py", cwd=report.parent)
-    dot = cli("graph", "--pass", "1", trace).stdout
+    dot = cli("graph", "--pass", "1", report.with_name("t.gradtrace")).stdout
     finding(page, "gradient-mismatch").locator(".choose").click()
     assert page.locator(".box").count() == len(re.findall(r"^n\d+ \[", dot, re.MULTILINE))
     assert page.locator("#canvas .link").count() == len(re.findall(r"^n\d+ -> ", dot, re.MULTILINE))

@@ -181,6 +181,18 @@ TEST_CASE("no text and no span brings a control character or broken UTF-8 into a
   }
 }
 
+TEST_CASE("an error too small to see beside the diagonal gets a plot of the differences") {
+  Report report = full_report();
+  report.findings[0].samples = {{2, 1}, {-3, -3}};
+  const std::string large = render(report, Format::html, options());
+  CHECK(occurrences(large, "<figure>") == 1);
+  CHECK(occurrences(large, "class=\"differs\"") == 1);
+  report.findings[0].samples = {{1.001, 1}, {-3, -3}};
+  const std::string small = render(report, Format::html, options());
+  CHECK(occurrences(small, "<figure>") == 2);
+  CHECK(occurrences(small, "class=\"differs\"") == 1);
+}
+
 TEST_CASE("each format spells awkward characters its own way") {
   CHECK(escape_terminal("a\x1b[0m\n\xff\t门") == "a\\x1b[0m\\n\xEF\xBF\xBD    门");
   CHECK(escape_xml("<a b=\"c\">&'\n") == "&lt;a b=&quot;c&quot;&gt;&amp;&#39;&#10;");

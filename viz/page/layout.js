@@ -157,13 +157,14 @@ function layOutFrame(frame) {
   // Positions count from the middle of the frame's top.
   let y = 0;
   layers.rows.forEach((row, rank) => {
-    const height = row.reduce((most, node) => Math.max(most, node.height), 0);
+    // Edges enter straight down past the title.
+    const height = row.reduce((most, node) => Math.max(most, node.height), rank === 0 ? GAP.title - 6 : 0);
     for (const node of row) {
       node.x -= (left + right + margin) / 2;
       Object.assign(node, { y: y + (height - node.height) / 2, rowTop: y, rowBottom: y + height });
     }
     frame.height = y;
-    y += height + (rank === 0 ? GAP.title + 8 : rank === layers.rows.length - 2 ? GAP.frame : GAP.y);
+    y += height + (rank === 0 ? (row.length > 0 ? 22 : 10) : rank === layers.rows.length - 2 ? GAP.frame : GAP.y);
   });
   for (const piece of frame.pieces) {
     if (!piece.from) frame.entries.set(piece.link.from, piece.stops[0].x);

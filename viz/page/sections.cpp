@@ -134,13 +134,12 @@ class Sections {
                                   : parameter.verdict == Verdict::fail ? "✖"
                                                                        : "?";
     return fmt::format(
-        R"(<tr class="{0}"><td><button type="button" data-find="{1}">{1}</button></td><td class="quiet">{2}</td>)"
+        R"(<tr class="{0}"><td><button type="button" data-find="{1}">{7}</button></td><td class="quiet">{2}</td>)"
         R"(<td class="number">{3:.3g}<span class="bar" style="width:{4:.0f}%"></span></td><td class="number">{5}</td>)"
         R"(<td class="verdict">{6} {0}</td></tr>)",
         name_of(parameter.verdict), escape_xml(parameter.name), shape_text(parameter.sizes),
         parameter.gradient_norm, 100 * bar,
-        parameter.verdict == Verdict::inconclusive ? "–" : fmt::format("{:.1e}", parameter.relative_error),
-        sign);
+        parameter.verdict == Verdict::inconclusive ? "–" : fmt::format("{:.1e}", parameter.relative_error), sign, replace_all(escape_xml(parameter.name), ".", ".<wbr>"));
   }
 
   std::string parameters() const {
