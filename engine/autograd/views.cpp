@@ -79,6 +79,13 @@ void check_writable(const Tensor& x, bool tracked) {
             {x});
   }
   const bool is_view = tensor.base.defined();
+  // PyTorch takes such a view for a leaf until something reads it.
+  if (!tensor.grad_fn && !x.is_leaf() && !tensor.base.is_leaf()) {
+    fail_as(ErrorKind::leaf_write,
+            {"the view from ", describe(tensor.view_site), " was taken before the write at ",
+             describe(tensor.version->last_write), " made its base require grad; take the view again"},
+            {x});
+  }
   if (tensor.requires_grad() && (x.is_leaf() || (is_view && tensor.base.is_leaf()))) {
     fail_as(ErrorKind::leaf_write,
             {"in-place write to ", is_view ? "a view of " : "",

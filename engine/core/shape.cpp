@@ -34,7 +34,7 @@ int64_t checked_mul(int64_t a, int64_t b) {
 int64_t wrap_dim(int64_t dim, int64_t rank) {
   const int64_t count = std::max<int64_t>(rank, 1);
   if (dim < -count || dim >= count) {
-    fail("dimension ", dim, " is out of range; expected one from ", -count, " to ", count - 1);
+    fail("dimension out of range: ", dim, " is not from ", -count, " to ", count - 1);
   }
   return dim < 0 ? dim + count : dim;
 }

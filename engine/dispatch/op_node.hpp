@@ -29,7 +29,9 @@ class OpNode final : public Node {
   };
   void add_input(const Tensor& tensor, size_t arg);
   Value keep(const Value& value);
-  bool is_wanted(const SaveRule& rule) const { return (rule.wanted_by & args_needing_grad_) != 0; }
+  bool is_wanted(const SaveRule& rule) const {
+    return rule.wanted_by == ~0U || (rule.wanted_by & args_needing_grad_) != 0;
+  }
   /// The edge of a tensor argument, or `next.size()`.
   size_t edge_index(size_t arg, size_t item) const;
   const Input& input(size_t arg, size_t item) const;

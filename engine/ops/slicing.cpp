@@ -33,11 +33,13 @@ Tensor selected(const Tensor& x, Args a) {
 Tensor sliced(const Tensor& x, Args a) {
   const int64_t dim = existing_dim(x, a[0]), size = x.sizes()[dim], step = a[3].integer();
   require(step > 0, "the step must be positive, not ", step);
-  const auto bounded = [size](int64_t index) { return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size); };
+  const auto bounded = [size](int64_t index) {
+    return std::clamp<int64_t>(index < 0 ? index + size : index, 0, size);
+  };
   const int64_t start = bounded(a[1].integer_or(0)), end = bounded(a[2].integer_or(size));
   Shape sizes(x.sizes()), strides(x.strides());
   sizes[dim] = end > start ? (end - start - 1) / step + 1 : 0;
-  strides[dim] = checked_mul(strides[dim], std::min(step, std::max<int64_t>(size, 1)));
+  strides[dim] = checked_mul(strides[dim], step > INT32_MAX && sizes[dim] < 2 ? 1 : step);
   return alias_of(x, sizes, strides, offset_at(x, dim, start));
 }
 
@@ -53,7 +55,8 @@ Tensor diagonal_of(const Tensor& x, Args a) {
     sizes.erase(dim);
     strides.erase(dim);
   }
-  return alias_of(x, sizes, strides, shift < 0 ? offset_at(x, rows, first_row) : offset_at(x, columns, first_column));
+  return alias_of(x, sizes, strides,
+                  shift < 0 ? offset_at(x, rows, first_row) : offset_at(x, columns, first_column));
 }
 
 Tensor unfolded(const Tensor& x, Args a) {
@@ -84,7 +87,8 @@ Tensor adjoint_forward(Args a) {
   const Tensor& grad = a[0].tensor();
   Tensor result = zeroed(a[1].ints(), grad.dtype());
   const Tensor part = Take(result, a + 2);
-  may_overlap_itself(part.sizes(), part.strides()) ? accumulate_elements(part, grad) : copy_elements(part, grad);
+  may_overlap_itself(part.sizes(), part.strides()) ? accumulate_elements(part, grad)
+                                                   : copy_elements(part, grad);
   return result;
 }
 
@@ -153,9 +157,9 @@ const Op slice_backward_op({
     .derivative = adjoint_derivative<slice_op, 4>,
     .samples = "f(2,2) [2,5] 1 1 5 2",
 });
-const Op slice_op(partial_view("slice.Tensor(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)",
-                               view_forward<sliced>, view_derivative<slice_backward_op, 4>,
-                               "f(2,5) 1 1 None 2; f(4) 0 -3 -1; f(3) 0 2 1"));
+const Op slice_op(partial_view(
+    "slice.Tensor(Tensor self, int dim=0, int? start=None, int? end=None, int step=1)", view_forward<sliced>,
+    view_derivative<slice_backward_op, 4>, "f(2,5) 1 1 None 2; f(4) 0 -3 -1; f(3) 0 2 1"));
 const Op slice_scatter_op({
     .schema = "slice_scatter(Tensor self, Tensor src, int dim=0, int? start=None, int? end=None, int step=1)",
     .forward = scatter_forward<sliced>,
@@ -186,12 +190,15 @@ const Op unfold_backward_op({
     .derivative = adjoint_derivative<unfold_op, 3>,
     .samples = "f(3,2) [4] 0 2 1",
 });
-const Op unfold_op(partial_view("unfold(Tensor self, int dimension, int size, int step)", view_forward<unfolded>,
-                                view_derivative<unfold_backward_op, 3>, "f(2,5) 1 3 1; f(5) 0 2 3"));
+const Op unfold_op(partial_view("unfold(Tensor self, int dimension, int size, int step)",
+                                view_forward<unfolded>, view_derivative<unfold_backward_op, 3>,
+                                "f(2,5) 1 3 1; f(5) 0 2 3"));
 
 }  // namespace
 
-Tensor Tensor::select(int64_t dim, int64_t index, CallSite where) const { return select_op({*this, dim, index}, where); }
+Tensor Tensor::select(int64_t dim, int64_t index, CallSite where) const {
+  return select_op({*this, dim, index}, where);
+}
 
 Tensor Tensor::slice(int64_t dim, int64_t start, int64_t end, int64_t step, CallSite where) const {
   return slice_op({*this, dim, start, end, step}, where);
@@ -217,8 +224,8 @@ Tensor select_scatter(const Tensor& x, const Tensor& source, int64_t dim, int64_
   return select_scatter_op({x, source, dim, index}, where);
 }
 
-Tensor slice_scatter(const Tensor& x, const Tensor& source, int64_t dim, int64_t start, int64_t end, int64_t step,
-                     CallSite where) {
+Tensor slice_scatter(const Tensor& x, const Tensor& source, int64_t dim, int64_t start, int64_t end,
+                     int64_t step, CallSite where) {
   return slice_scatter_op({x, source, dim, start, end, step}, where);
 }
 

@@ -174,9 +174,11 @@ void Recorder::enters(Node& node, TensorList incoming) {
     emit();
   }
   TensorImpl* leaf = node.next.empty() ? static_cast<Accumulator&>(node).owner() : nullptr;
-  if (leaf == nullptr || !leaf->wants_grad || !incoming[0].defined()) return;
-  pass.leaves.emplace_back(id_of(*leaf), Ref<Node>::share(&node));
-  if (pass.checked) values_.write_gradient("leaf", id_of(*leaf), 0, incoming[0]);
+  const bool is_orphan = leaf == nullptr && node.next.empty() && orphans_.contains(&node);
+  if ((!is_orphan && (leaf == nullptr || !leaf->wants_grad)) || !incoming[0].defined()) return;
+  const TraceId leaf_id = is_orphan ? orphans_.at(&node).tensor : id_of(*leaf);
+  pass.leaves.emplace_back(leaf_id, Ref<Node>::share(&node));
+  if (pass.checked) values_.write_gradient("leaf", leaf_id, 0, incoming[0]);
   if (pass.received_non_finite) leaves(node, incoming);
 }
 
@@ -230,6 +232,10 @@ void Recorder::after_outermost_pass(bool frees, bool checked) {
     return;
   }
   values_.forget(frees);
+  while (frees && !replaced_storages_.empty()) {
+    let_die(replaced_storages_.back());
+    replaced_storages_.pop_back();
+  }
   const auto in_window = static_cast<std::uint64_t>(passes_ - options_.skip);
   const bool is_last = options_.steps && passes_ - options_.skip >= *options_.steps;
   if (!pins_.empty() && (in_window <= 8 || std::has_single_bit(in_window) || is_last)) {

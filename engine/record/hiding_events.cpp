@@ -57,6 +57,8 @@ void Recorder::assigns(const Tensor& target, const Tensor& source) {
   emit();
   hiding_sites_.insert(site);
   pins_.remove(impl(target));
+  Storage& replaced = *impl(target).storage;
+  if (replaced.frozen && !replaced.frozen->is_unique()) replaced_storages_.push_back(withhold(replaced));
   if (old.flags != 1) return;
   impl(source).storage->holds_computed = true;
   keep(moment, source, ValueLog::before);

@@ -141,6 +141,12 @@ void Recorder::tensor_dies(TensorImpl& tensor) {
     write_holders(final_holders_, tensor.storage.get(), true);
     pins_.remove(tensor);
   }
+  // In the trace a leaf lives as long as its node, as it does in PyTorch.
+  const Node* node = tensor.accumulator.get();
+  if (node != nullptr && tensor.wants_grad && known(node->trace_id) != 0 && !node->is_unique()) {
+    orphans_[node] = {id, withhold(*tensor.storage)};
+    return;
+  }
   dead_tensors_.comma() << id;
 }
 
@@ -149,10 +155,33 @@ void Recorder::storage_dies(Storage& storage) {
   if (id == 0) return;
   thaw(storage, true);
   if (!exposed_.empty()) exposed_.erase(&storage);
-  dead_storages_.comma() << id;
+  const auto withheld = withheld_.empty() ? withheld_.end() : withheld_.find(id);
+  if (withheld != withheld_.end()) {
+    withheld->second.is_dead = true;
+  } else {
+    dead_storages_.comma() << id;
+  }
+}
+
+TraceId Recorder::withhold(Storage& storage) {
+  ++withheld_[id_of(storage)].count;
+  return id_of(storage);
+}
+
+void Recorder::let_die(TraceId storage) {
+  const auto withheld = withheld_.find(storage);
+  if (--withheld->second.count > 0) return;
+  if (withheld->second.is_dead) dead_storages_.comma() << storage;
+  withheld_.erase(withheld);
 }
 
 void Recorder::node_dies(const Node& node) {
+  if (const auto orphan = node.next.empty() ? orphans_.find(&node) : orphans_.end();
+      orphan != orphans_.end()) {
+    dead_tensors_.comma() << orphan->second.tensor;
+    let_die(orphan->second.storage);
+    orphans_.erase(orphan);
+  }
   const TraceId id = known(node.trace_id);
   if (id == 0) return;
   values_.settle(id);

@@ -92,6 +92,9 @@ class Recorder {
   TraceId here() { return tables_.site(current_site()); }
   TraceId next_moment();
   void write_deaths();
+  /// Keeps the trace from hearing of a storage's death until `let_die`.
+  TraceId withhold(Storage& storage);
+  void let_die(TraceId storage);
   void write_holders(Text& out, const Storage* storage, bool final);
 
   TraceId id_of(TensorImpl& tensor);
@@ -130,6 +133,16 @@ class Recorder {
   bool noted_other_thread_ = false;
 
   Text dead_nodes_, dead_storages_, dead_tensors_;
+  struct Withheld {
+    size_t count = 0;
+    bool is_dead = false;
+  };
+  struct Orphan {
+    TraceId tensor, storage;
+  };
+  std::unordered_map<TraceId, Withheld> withheld_;
+  std::unordered_map<const Node*, Orphan> orphans_;
+  std::vector<TraceId> replaced_storages_;  ///< By `set_data`, while a node may have saved them.
   Text final_holders_;  ///< Of the storages that died after the last op, in case the program is ending.
   std::unordered_map<Storage*, Exposed> exposed_;
 

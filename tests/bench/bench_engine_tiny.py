@@ -28,7 +28,7 @@ def build_against_libtorch():
     print(f"building {SOURCE.name} against libtorch {torch.__version__}", file=sys.stderr)
     package = Path(torch.__file__).parent
     # Conda keeps libtorch in the environment's own folders, and wheels inside the package.
-    roots = [package, Path(sys.prefix)]
+    roots = [Path(sys.prefix), package] if (package / "lib/libc10.so").is_symlink() else [package]
     command = [
         os.environ.get("CXX", "c++"),
         "-std=c++20",

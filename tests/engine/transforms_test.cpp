@@ -110,7 +110,7 @@ TEST_CASE("vmap refuses what has no meaning for one sample") {
   CHECK(
       mentions(error_of([&] { vmap([&](const Tensor& v) { return shared.add_(v); })(x); }), "is not mapped"));
   CHECK(mentions(error_of([&] { vmap([](const Tensor& v) { return sum(v, {1}); })(x); }),
-                 "dimension 1 is out of range"));
+                 "dimension out of range: 1"));
   CHECK(mentions(error_of([&] { vmap([](const Tensor& a, const Tensor&) { return a; })(x, shared); }),
                  "differ in size"));
 }

@@ -101,7 +101,7 @@ def draw_numbers(rng, op, a):
         "mask",
     ):
         return []
-    if a.dim() == 0:
+    if a.dim() == 0 or a.numel() == 0:
         return None
     dim = rng.randrange(a.dim())
     size, start = a.size(dim), rng.randrange(a.size(dim))
@@ -127,6 +127,8 @@ def is_dense(x):
 def is_unspecified(op, a, b):
     """Whether the write depends on the order of its elements, and PyTorch lets it pass."""
     written = addresses(a)
+    if not written or b.numel() == 0:
+        return True
     expanded = any(size > 1 and stride == 0 for size, stride in zip(a.shape, a.stride(), strict=True))
     if len(set(written)) < len(written):
         return not expanded or op in ("masked_fill_", "index_put_", "fill_", "zero_", "copy_")

@@ -42,7 +42,7 @@ def events(trace, kind):
 def run_recorded(program, name, trace, **options):
     environment = {**os.environ, "GRADSAN_TRACE": str(trace), **options.pop("env", {})}
     return subprocess.run(
-        [program, name], env=environment, capture_output=True, text=True, check=False, **options
+        [program, name], env=environment, capture_output=True, errors="replace", check=False, **options
     )
 
 

@@ -129,8 +129,10 @@ const Scenario carried_state("carried_state", [] {
 
 const Scenario kept_losses("kept_losses", [] {
   std::vector<Tensor> history;
-  train([&](const Model& m) { return history.emplace_back(mean(m.hidden() * m.second)); },
-        20);  // expect: retained-graph
+  const auto keep_loss = [&](const Model& m) {
+    return history.emplace_back(mean(m.hidden() * m.second));  // expect: retained-graph
+  };
+  train(keep_loss, 20);
 });
 
 const Scenario never_cleared("never_cleared", [] {
