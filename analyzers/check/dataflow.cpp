@@ -130,6 +130,18 @@ bool Dataflow::outdated(Step& step) {
   return false;
 }
 
+// A norm's mean and deviation require no grad, yet PyTorch differentiates its backward op through them.
+void Dataflow::link_statistics(Step& step) {
+  for (Operand& operand : step.in) {
+    const FamilyPtr family = operand.link == Link::none ? scope_.family(operand.ref) : nullptr;
+    if (!family || !family->tracked || !family->latest || family->latest.output == 0) continue;
+    const Step& maker = *family->latest.step;
+    if (maker.kind == Step::Kind::op && normalizes(tables_.defs[maker.def].name)) {
+      operand = computed_from(family->latest, operand.ref, operand.moment);
+    }
+  }
+}
+
 void Dataflow::finish(Step& step) const {
   step.epoch = step.oldest_epoch = epoch_;
   for (const Operand& operand : step.in) {
@@ -156,6 +168,7 @@ StepPtr Dataflow::add(const trace::Op& op) {
   const StepPtr step = step_for(op);
   step->in.reserve(op.in.size());
   for (const TensorRef& ref : op.in) step->in.push_back(operand(ref, op.id));
+  if (name == "native_layer_norm_backward" || name == "native_group_norm_backward") link_statistics(*step);
   if (op.no_grad) std::ranges::for_each(step->in, hold);
   step->tracked = std::ranges::any_of(step->in, &Operand::tracked) && !ignores_values(name) &&
                   std::ranges::any_of(op.out, [&](const TensorRef& out) {
@@ -312,7 +325,8 @@ void Dataflow::add_function(const StepPtr& step, const Scope& inside) {
     }
     const Origin origin{Origin::Kind::function, step->site, step->id, step};
     scope_.join({.tensor = home.tensors[0], .storage = id},
-                std::make_shared<Family>(Family{.latest = home.tracked[0]->latest, .origins = {origin}, .alias = true}));
+                std::make_shared<Family>(
+                    Family{.latest = home.tracked[0]->latest, .origins = {origin}, .alias = true}));
   }
   define(step, false);
 }

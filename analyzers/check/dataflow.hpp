@@ -52,6 +52,7 @@ class Dataflow {
 
   void link_hidden(Operand& operand, const Family& family);
   bool outdated(Step& step);
+  void link_statistics(Step& step);
   void finish(Step& step) const;
   void define(const StepPtr& step, bool no_grad);
   void overwrite(const trace::Op& op, const Step& step, std::size_t written);

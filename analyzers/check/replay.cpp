@@ -4,32 +4,15 @@
 #include <cmath>
 
 #include "analyzers/check/call.hpp"
+#include "analyzers/check/fused_rounding.hpp"
 #include "analyzers/check/gaussian.hpp"
 #include "analyzers/check/op_traits.hpp"
 #include "analyzers/check/statistics.hpp"
 #include "gradsan/autograd.hpp"
 #include "gradsan/ops.hpp"
-#include "gradsan/reductions.hpp"
 
 namespace gradsan::check {
 namespace {
-
-double largest(const Tensor& x) {
-  return x.defined() && x.numel() > 0 ? finite_part(max(abs(x.detach())).item()) : 0;
-}
-
-// The size of the terms that cancel inside an op's backward, for an incoming gradient of 1.
-double cancelled_gain(std::string_view name, const std::vector<Tensor>& operands,
-                      const std::vector<Tensor>& results) {
-  if (normalizes(name) && results.size() >= 3) {
-    const double weight = operands.size() > 1 ? largest(operands[1]) : 1;
-    return largest(results[2]) * std::max(weight, 1.0);
-  }
-  // It subtracts logarithms as large as the loss, and its gradient is averaged over all frames and classes.
-  if (name == "_ctc_loss")
-    return largest(results[0]) * static_cast<double>(operands[0].size(0) * operands[0].size(2));
-  return saturates(name) ? 1 : 0;
-}
 
 using Map = std::function<Tensor(const Tensor&)>;
 
@@ -160,6 +143,13 @@ class Replay {
         const Tensor value = operands[i].detach();
         operands[i] = operands[i] + (abs(value) + 1e-30) * gaussian(value.sizes(), 1) * settings_.tie;
       }
+      // A grid is scaled to pixels in the run's own type, so a point within rounding of a pixel is on the
+      // kink.
+      if (settings_.tie != 0 && i == 1 &&
+          program_.tables->defs[step_->def].name.starts_with("grid_sampler")) {
+        const double reach = std::copysign(16 * instruction.roundoff, settings_.tie);
+        operands[i] = operands[i] + sign(gaussian(operands[i].sizes(), 1)) * reach;
+      }
     }
     switch (instruction.kind) {
       case Instruction::Kind::copy:
@@ -174,8 +164,12 @@ class Replay {
     const bool plain = settings_.base == nullptr && settings_.noise == 0;
     std::vector<Tensor> results = call(instruction, operands, *program_.tables, plain);
     if (settings_.noise != 0 && !results.empty() && !operands.empty()) {
-      const double gain =
-          cancelled_gain(functional_name(program_.tables->defs[step_->def]), operands, results);
+      const std::string_view name = functional_name(program_.tables->defs[step_->def]);
+      if (name == "_euclidean_dist" && operands.size() == 2) {
+        results[0] = distances_by_products(operands[0], operands[1],
+                                           [&](const Tensor& x) { return jitter(x, instruction.roundoff); });
+      }
+      const double gain = cancelled_gain(name, operands, results);
       if (gain > 0) results[0] = with_cancellation(operands[0], results[0], gain * instruction.roundoff);
     }
     return results;
