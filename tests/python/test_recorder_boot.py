@@ -71,7 +71,7 @@ def test_the_program_sees_itself(python, tmp_path, command):
         ("import os; os._exit(5)", 5),
         ("def f():\n    1 / 0\ntry:\n    f()\nexcept Exception as e:\n    raise ValueError('é') from e", 1),
         ("def broken(:", 1),
-        ("import sys; sys.excepthook = lambda k, e, tb: print(tb.tb_lineno, tb.tb_next)\n1 / 0", 1),
+        ("import sys; sys.excepthook = lambda k, e, tb: print(tb.tb_lineno, tb.tb_next is None)\n1 / 0", 1),
         ("raise KeyboardInterrupt", 130),
         ("import atexit; atexit.register(print, 'bye')", 0),
     ],

@@ -1,5 +1,6 @@
 """The facts that the recorder writes about forward code and backward passes."""
 
+import contextlib
 import copy
 import ctypes
 import math
@@ -391,10 +392,26 @@ def test_optimizers_steps_and_gradients(record):
     names = {event["tensor"]: event["name"] for event in trace.all("name")}
     assert [len(event["params"]) for event in trace.all("optimizer", id=1)] == [2, 2]
     assert sorted(trace.one("step")["grads"]) == sorted(trace.one("backward_end")["grads"])
-    assert [names[e["tensors"][0]] for e in trace.all("set_grad")] == ["0.weight", "0.bias", "1.weight"]
+    assert [names[leaf] for leaf in trace.one("set_grad")["tensors"]] == ["0.weight", "0.bias", "1.weight"]
     assert [names[e["replaces"]] for e in trace.all("parameter") if e["replaces"]] == ["1.weight", "1.bias"]
     assert [trace.text(e) for e in trace.all("parameter")][-2:] == ["copy.deepcopy(model[0])"] * 2
-    assert len(trace.ops("addcdiv_")) == 3 and not trace.ops("lerp_")
+    (update,) = trace.ops("optimizer::step")
+    assert [names[tensor[ID]] for tensor in update["in"]] == ["0.weight", "0.bias", "1.weight"]
+
+
+@pytest.mark.parametrize(("options", "version"), [({}, 1), ({"foreach": True}, 1), ({"fused": True}, 0)])
+@pytest.mark.parametrize("subclassed", [False, True])
+def test_a_step_changes_what_a_waiting_graph_saved(record, options, version, subclassed):
+    with record() as trace:
+        x = leaf(1.0, 2.0)
+        x.grad = torch.ones(2)
+        loss = x.sin().sum()
+        (type("Own", (torch.optim.SGD,), {}) if subclassed else torch.optim.SGD)([x], lr=1, **options).step()
+        with pytest.raises(RuntimeError) if version else contextlib.nullcontext():
+            loss.backward()
+    (write,) = [op for op in trace.all("op") if op.get("no_grad")]
+    assert write.get("version_kept", False) == (not version)
+    assert trace.changed() == [("SinBackward0", "self", 0, version, 0.5)]
 
 
 def test_a_step_that_raises_is_closed(record):

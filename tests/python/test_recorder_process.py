@@ -115,7 +115,7 @@ def test_tensors_and_graphs_die_when_they_would(tmp_path, no_collector):
 
 def test_the_recorder_holds_no_more_as_training_goes_on(tmp_path, no_collector):
     def held():
-        return sum(type(item).__module__.startswith("gradsan") for item in gc.get_objects())
+        return sum(str(type(item).__module__).startswith("gradsan") for item in gc.get_objects())
 
     with recorded(tmp_path, steps=None):
         weight, average, counts = torch.ones(3, requires_grad=True), torch.zeros(3), []
@@ -192,13 +192,15 @@ def test_the_values_file_stays_under_its_limit(tmp_path, limit, checked, gaps):
         "passes.Passes._end",
         "runs.Runs._entered",
         "runs._all_finite",
-        "training.Training._declare",
+        "optimizers.Optimizers._declare",
+        "optimizers.Optimizers._close",
         "checks.Checks.write_values",
     ],
 )
 def test_a_fault_stops_the_recording_and_not_the_program(tmp_path, monkeypatch, capfd, cli, part):
-    monkeypatch.setattr(f"gradsan._recorder.{part}", lambda *args: [][0])
     with recorded(tmp_path) as trace:
+        train(2)
+        monkeypatch.setattr(f"gradsan._recorder.{part}", lambda *args: [][0])
         weight = train(3)
     assert torch.equal(weight, train(3))
     assert "IndexError" in trace.one("gap", what="recorder")["reason"]
@@ -225,7 +227,7 @@ def test_a_full_disk_stops_the_writing_and_not_the_program(tmp_path, capfd, file
     recording = start(Options(str(tmp_path / "full.gradtrace"), ops=KNOWN, probe=False))
     try:
         weight = train(1)
-        with open("/dev/full", "wb") as full:
+        with open("/dev/full", "r+b", buffering=0) as full:
             os.dup2(full.fileno(), getattr(recording.out, file))
         train(3, weight)
     finally:

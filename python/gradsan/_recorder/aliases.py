@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from gradsan._recorder import numerics, snapshots
+from gradsan._recorder.steps import unfinished_step
 from gradsan._recorder.tensors import Ref, Storage, storage_of
 
 if TYPE_CHECKING:
@@ -53,8 +54,7 @@ class Alias:
 
     def is_needed(self) -> bool:
         storage = self.storage
-        step = storage.step and storage.step()
-        return bool((storage.snapshot and storage.snapshot()) or (step and not step.done))
+        return bool((storage.snapshot and storage.snapshot()) or unfinished_step(storage))
 
     def is_open(self) -> bool:
         self.arrays = [array for array in self.arrays if array() is not None]
@@ -149,9 +149,9 @@ class Aliases:
     @staticmethod
     def _cover_what_is_needed(alias: Alias) -> None:
         storage = alias.storage
-        step, snapshot = storage.step and storage.step(), storage.snapshot and storage.snapshot()
-        if step is not None and not step.done:
-            alias.cover(0, storage().nbytes())  # type: ignore[union-attr]
+        snapshot = storage.snapshot and storage.snapshot()
+        if unfinished_step(storage):
+            alias.cover(0, storage.nbytes())
         elif snapshot is not None:
             alias.cover(snapshot.begin, snapshot.end)
 

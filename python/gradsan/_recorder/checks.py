@@ -63,7 +63,7 @@ class Checks:
             for moment, snapshot, begin, end, keys in kept:
                 data = snapshot.read(begin, end)
                 storage = snapshot.storage.id
-                position = None if data is None else self._out.store(data, (storage, begin))
+                position = None if data is None else self._out.store(data, (storage, begin, end))
                 if position is not None:
                     self._out.put(
                         f'{{"e":"value","at":{moment},"storage":{storage},"begin":{begin},"size":{len(data)},'

@@ -4,10 +4,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradsan._recorder.ops import Call, unfinished_step
+from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Function, Patches
-from gradsan._recorder.steps import Step
-from gradsan._recorder.tensors import COMPUTED, OF_LEAF, REQUIRES_GRAD, Ref, Tensor, physical
+from gradsan._recorder.plans import Plan
+from gradsan._recorder.steps import Step, unfinished_step
+from gradsan._recorder.tensors import COMPUTED, OF_LEAF, REQUIRES_GRAD, Ref, Tensor
 
 if TYPE_CHECKING:
     from gradsan._recorder.recording import Recording
@@ -43,7 +44,7 @@ class Cuts:
             ref.origin = origin or ref.origin
             ref.trail = trail or ref.trail
         for ref in call.written:
-            if trail is not None and unfinished_step(ref) is None:
+            if trail is not None and unfinished_step(ref.storage) is None:
                 ref.storage.trail = trail
             if ref.base is not None:
                 ref.base.origin = origin or ref.base.origin
@@ -60,15 +61,15 @@ class Cuts:
         if not source.requires_grad and (ref is None or ref.origin is None):
             return
         site = rec.sites.here()
-        if rec.ops.is_saving(source, site):
-            return
         rec.ops.settle()
         self.waiting = (site, *self._tensors.describe(source), *self._tensors.describe(result))
 
-    def is_copy(self, source: Any) -> bool:
-        """Whether this `_to_copy` completes a `torch.tensor(t)`."""
+    def is_copy(self, plan: Plan, args: tuple[Any, ...]) -> bool:
+        """Whether this op completes a `torch.tensor(t)`."""
         waiting = self.waiting
-        return waiting is not None and waiting[3]() is source and waiting[0] == self._rec.sites.here()
+        if waiting is None or plan.name != "_to_copy":
+            return False
+        return waiting[3]() is args[0] and waiting[0] == self._rec.sites.here()
 
     def copied(self, result: Any) -> None:
         assert self.waiting is not None
@@ -139,7 +140,10 @@ class Cuts:
         if how == "data" or ref.flags & REQUIRES_GRAD or ref.origin is not None or self._rec.local.forward:
             self._write(how, self._rec.sites.here(), ref, text, *self._tensors.describe(result))
         elif how == "detach" and not self._rec.local.quiet:
-            self._rec.ops.write_alias(text, physical(result))
+            # A detach of a constant cuts nothing, and is written as the view op that it is.
+            mode = "" if torch.is_grad_enabled() else ',"no_grad":true'
+            alias = self._tensors.describe(result)[1]
+            self._rec.ops.write_summary("detach", self._rec.sites.here(), [text], alias, mode)
 
     def _write(
         self, how: str, site: int, source: Ref, source_text: str, result: Ref, result_text: str
@@ -193,5 +197,5 @@ class Cuts:
             local.grad_asked = enabled
         if enabled:
             local.no_grad_site = 0
-        elif torch.is_grad_enabled():
+        elif torch.is_grad_enabled() and not local.quiet:
             local.no_grad_site = rec.observe_now(rec.sites.here) or 0

@@ -28,12 +28,12 @@ def _follow_threads(rec: "Recording", patches: Patches) -> None:
             original(thread)
             return
         rec.local.join(rec.turn)
-        rec.mode.enter()
+        rec.ops.enter()
         try:
             original(thread)
         finally:
-            rec.observe(lambda: None)
-            rec.mode.leave()
+            rec.settle()
+            rec.ops.leave()
 
     patches.wrap(threading.Thread, "_bootstrap_inner", bootstrap)
 
@@ -72,7 +72,9 @@ def _run_compiled_code_eagerly(rec: "Recording", patches: Patches) -> None:
         nonlocal patched
         if not patched and "torch._dynamo.eval_frame" in sys.modules and not rec.over:
             patched = True
-            patches.wrap(sys.modules["torch._dynamo.eval_frame"], "_callback_from_stance", choose_compiler)
+            frames: Any = sys.modules["torch._dynamo.eval_frame"]
+            patches.wrap(frames, "_callback_from_stance", choose_compiler)
+            patches.set(frames, "_stance", _EagerWhileRecorded(rec, frames._stance))
 
     def compile_eagerly(original: Function, *args: Any, **kwargs: Any) -> Any:
         compiled = rec.silently(original, *args, **kwargs)
@@ -81,6 +83,16 @@ def _run_compiled_code_eagerly(rec: "Recording", patches: Patches) -> None:
 
     patch_dynamo()
     patches.wrap(torch, "compile", compile_eagerly)
+
+
+class _EagerWhileRecorded:
+    """The compiler's stance, as `fullgraph=True` raises if nothing is compiled under the default one."""
+
+    def __init__(self, recording: "Recording", stance: Any) -> None:
+        self._rec, self._stance = recording, stance
+
+    def __getattr__(self, name: str) -> Any:
+        return "force_eager" if name == "stance" and self._rec.active else getattr(self._stance, name)
 
 
 def _show_warning(show: Function, message: warnings.WarningMessage) -> None:

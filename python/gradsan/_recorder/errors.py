@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from gradsan._recorder import numerics
 from gradsan._recorder.mentions import parse_quietly
 from gradsan._recorder.modules import variables_of
-from gradsan._recorder.ops import Call
+from gradsan._recorder.calls import Call, is_written
 from gradsan._recorder.runs import Pass
 from gradsan._recorder.sites import LIBRARY, USER, owner_of
 from gradsan._recorder.tensors import Tensor, physical
@@ -66,9 +66,7 @@ class Errors:
     def of_op(self, error: Exception, call: Call) -> None:
         if self._rec.transforms.batched:
             return  # written when it leaves vmap, with the batched variables
-        order = sorted(
-            range(len(call.texts)), key=lambda i: not any(call.operands[i] is r for r in call.written)
-        )
+        order = sorted(range(len(call.texts)), key=lambda i: not is_written(call, call.operands[i]))
         self.write(error, kind_of(error), op=call.plan.name, texts=[call.texts[i] for i in order])
 
     def of_pass(self, error: Exception, run: Pass, roots: Sequence[Any]) -> None:
@@ -140,7 +138,7 @@ class Errors:
         if kind in _BEFORE_DISPATCH:
             visible = [p for p in positions if owner_of(p[0].f_code.co_filename) in (USER, LIBRARY)]
             op, tensors = _operands(visible[-1], kind) if visible else ("", [])
-        texts = [] if tensors or kind not in _WRITES else self._rec.ops.last_view()
+        texts = [] if tensors or kind not in _WRITES else self._rec.ops.last_viewed
         self.write(error, kind, op=op, tensors=tensors, texts=texts, positions=positions)
 
 

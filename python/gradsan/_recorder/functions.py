@@ -10,7 +10,7 @@ import torch
 
 from gradsan._recorder import numerics
 from gradsan._recorder.nodes import FunctionNode, grad_fn_of
-from gradsan._recorder.ops import Call
+from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Patches
 from gradsan._recorder.plans import UNINITIALISED
 from gradsan._recorder.saving import Hooks, Region

@@ -53,7 +53,7 @@ class GradientHooks:
         rec = self._rec
         if not rec.watching() or rec.runs.current is None:
             return watched.hook(*args)
-        rec.mode.enter()
+        rec.ops.enter()
         given = args[0] if isinstance(args[0], tuple) else args[:1]
         before = rec.observe(self._remember, watched, given)
         result = watched.hook(*args)
@@ -72,7 +72,7 @@ class GradientHooks:
         @functools.wraps(hook)
         def in_sight(leaf: Any) -> Any:
             if rec.watching():
-                rec.mode.enter()
+                rec.ops.enter()
             return hook(leaf)
 
         return register(tensor, in_sight)

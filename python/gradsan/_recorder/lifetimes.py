@@ -130,7 +130,7 @@ class Lifetimes:
                 continue
             held = self._tensors.describe_all(self.held_tensors(storage))
             if held:
-                size = storage().nbytes()  # type: ignore[union-attr]
+                size = storage.nbytes()
                 end = ',"final":true' if final else ""
                 self._rec.out.put(
                     f'{{"e":"holders","storage":{storage.id},"bytes":{size},"tensors":[{held}]{end}}}'

@@ -1,6 +1,5 @@
-"""The dispatch mode through which every op passes, and its place on each thread's stack of modes."""
+"""A dispatch mode that can come and go underneath the program's own modes."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -14,39 +13,25 @@ class Mode(TorchDispatchMode):  # type: ignore[misc]
 
     supports_higher_order_operators = True
 
-    def __init__(self, dispatch: Callable[..., Any]) -> None:
-        super().__init__()
-        self.dispatch = dispatch
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.dispatch(func, args, kwargs or {})
-
-    def enter(self) -> bool:
-        """Goes under the program's own modes, to see the ops that they really run. False if it was there."""
-        if not _C._len_torch_dispatch_stack():
-            _C._push_on_torch_dispatch_stack(self)
-            return True
+    def enter(self) -> None:
+        """Goes under the program's modes, to see the ops that they really run."""
         modes = _take_all()
-        absent = self not in modes
-        _put_back([self, *modes] if absent else modes)
-        return absent
+        for mode in modes if self in modes else (self, *modes):
+            _C._push_on_torch_dispatch_stack(mode)
 
     def leave(self) -> bool:
         """False if it was not there."""
         modes = _take_all()
-        _put_back([mode for mode in modes if mode is not self])
+        for mode in modes:
+            if mode is not self:
+                _C._push_on_torch_dispatch_stack(mode)
         return self in modes
 
 
 def _take_all() -> list[Any]:
     modes = [_C._pop_torch_dispatch_stack(None) for _ in range(_C._len_torch_dispatch_stack())]
     return modes[::-1]
-
-
-def _put_back(modes: list[Any]) -> None:
-    for mode in modes:
-        _C._push_on_torch_dispatch_stack(mode)

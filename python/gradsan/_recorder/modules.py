@@ -1,5 +1,6 @@
 """Modules and the names of parameters: the `module` and `name` events, and replaced parameters."""
 
+import functools
 import inspect
 import sys
 import weakref
@@ -39,7 +40,7 @@ class Modules:
         self._searches = 0
 
     def install(self, patches: Patches) -> None:
-        patches.wrap(Module, "_call_impl", self._call)
+        patches.set(Module, "_call_impl", self._tracking(Module._call_impl))
         patches.on_undo(torch_module.register_module_module_registration_hook(self._on_module).remove)
         patches.on_undo(torch_module.register_module_parameter_registration_hook(self._on_parameter).remove)
 
@@ -68,18 +69,23 @@ class Modules:
                     ref.named = True
                     return
 
-    def _call(self, call: Function, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        rec, local = self._rec, self._rec.local
-        if not rec.active or local.silent:
-            return call(module, *args, **kwargs)
-        entry = self._entries.get(id(module))
-        if entry is None or entry.declared is None:
-            entry = rec.observe(self._declare_tree, module)
-        outer, local.module = local.module, entry.id if entry is not None else 0
-        try:
-            return call(module, *args, **kwargs)
-        finally:
-            local.module = outer
+    def _tracking(self, call: Function) -> Function:
+        rec, local, entries = self._rec, self._rec.local, self._entries
+
+        @functools.wraps(call)
+        def call_module(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if not rec.active or local.silent:
+                return call(module, *args, **kwargs)
+            entry = entries.get(id(module))
+            if entry is None or entry.declared is None:
+                entry = rec.observe(self._declare_tree, module)
+            outer, local.module = local.module, entry.id if entry is not None else 0
+            try:
+                return call(module, *args, **kwargs)
+            finally:
+                local.module = outer
+
+        return call_module
 
     def _entry(self, module: Any) -> Entry:
         entry = self._entries.get(id(module))

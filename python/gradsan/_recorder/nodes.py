@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradsan._recorder.ops import Call
+from gradsan._recorder.calls import Call
 from gradsan._recorder.steps import Saved, Step
 from gradsan._recorder.tensors import Ref
 from gradsan._recorder.writer import quote

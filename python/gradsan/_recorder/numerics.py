@@ -11,6 +11,7 @@ import torch
 from gradsan._recorder.tensors import Layout, Tensor, is_wrapped, physical, storage_of
 
 _functorch = torch._C._functorch
+_modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
 
 
 @contextlib.contextmanager
@@ -125,12 +126,16 @@ def copy_of(tensor: Any, like: Batches | None = None) -> Any:
 def is_finite(tensor: Any) -> bool:
     if type(tensor) is Tensor and not tensor.requires_grad and not is_wrapped(tensor):
         # A sum is some forty times quicker than isfinite, and is not finite if any element is not.
-        with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-            try:
-                if math.isfinite(tensor.sum().item()):
-                    return True
-            except (RuntimeError, TypeError):
-                pass
+        try:
+            if _modes() or _function_modes():
+                with unseen():
+                    total = tensor.sum().item()
+            else:
+                total = tensor.sum().item()
+            if math.isfinite(total):
+                return True
+        except (RuntimeError, TypeError):
+            pass
     with unseen():
         plain = readable(tensor)
         try:

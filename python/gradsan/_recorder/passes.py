@@ -81,7 +81,7 @@ class Passes:
         elif self._finished == options.skip:
             rec.open_window()
         elif rec.over:
-            rec.mode.leave()  # after a fault, or in a thread other than the one that closed the window
+            rec.ops.leave()  # after a fault, or in a thread other than the one that closed the window
         if stop:
             self._note_unwatched()
             raise SystemExit(0)
@@ -92,7 +92,7 @@ class Passes:
         if run is None:
             return engine(request.roots, *args, **kwargs)
         # Built-in nodes run outside the mode. The program's own code in a pass puts it back, until its node ends.
-        was_on = rec.mode.leave() if not request.create else False
+        was_on = rec.ops.leave() if not request.create else False
         outer = (local.forward, local.grad_asked, rec.sites.of_running_node)
         local.forward, local.grad_asked = None, request.create
         local.quiet += 1
@@ -107,7 +107,7 @@ class Passes:
             local.quiet -= 1
             local.forward, local.grad_asked, rec.sites.of_running_node = outer
             if was_on:
-                rec.mode.enter()
+                rec.ops.enter()
             try:
                 rec.observe(self._end, run, request, result, failure)
             finally:
@@ -116,7 +116,6 @@ class Passes:
     def _begin(self, request: Request) -> Pass:
         rec, tensors = self._rec, self._tensors
         rec.aliases.compare(rec.sites.here)
-        rec.training.forget_failed_steps()
         parent = rec.runs.current
         roots = [root for root in request.roots if isinstance(root, Tensor)]
         edges = [self._edge(root, request) for root in request.roots]
@@ -159,7 +158,8 @@ class Passes:
             numerics.is_finite(seed) for seed in request.seeds if seed is not None
         )
         rec.runs.current = run
-        rec.flush()
+        if checked:
+            rec.flush()
         return run
 
     def _edge(self, root: Any, request: Request) -> Edge:
@@ -191,7 +191,7 @@ class Passes:
         if rec.probes is not None:
             rec.probes.functions(run.claims)
         run.claims = []
-        grads = rec.training.gradients_of([ref for ref in run.leaves if ref() is not None])
+        grads = rec.training.gradients_of(run.leaves)
         failed = ',"failed":true' if failure is not None else ""
         rec.out.put(f'{{"e":"backward_end","pass":{run.id},"grads":[{grads}]{failed}}}')
         if run.parent is None:

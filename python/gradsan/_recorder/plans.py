@@ -33,6 +33,7 @@ class Plan:
         namespace, _, short = schema.name.partition("::")
         arguments = schema.arguments
         self.id = 0  # until it is declared
+        self.func = func  # held, so that its id is not used again
         self.run = func._op
         self.name = short if namespace == "aten" else schema.name
         self.stem = self.name if self.name.endswith("__") else self.name.removesuffix("_")
@@ -72,10 +73,8 @@ class Plan:
     def written(self, positions: list[int], args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
         return tensors_in([self.argument(position, args, kwargs) for position in positions])
 
-    def is_opaque(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-        """Whether the replay cannot compute this call."""
-        if not self.known or not self.random:
-            return not self.known
+    def mixes_in_noise(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+        """Whether this call of a random op has a result in which the replay cannot tell the noise apart."""
         if self.dropout >= 0:  # attention is marked random even without dropout
             return bool(self.argument(self.dropout, args, kwargs))
         return self.stem not in SEPARABLE_NOISE and "rnn" not in self.stem and not self.like
@@ -97,10 +96,13 @@ class HigherOrderPlan:
 
     kind = HIGHER_ORDER
 
+    def __init__(self, func: Any) -> None:
+        self.func = func
+
 
 def make_plan(func: Any, known: frozenset[str]) -> Any:
     if not hasattr(func, "_schema") or not hasattr(func, "_op"):
-        return HigherOrderPlan()
+        return HigherOrderPlan(func)
     plan = Plan(func, known)
     if plan.name in BATCH_NORMS:
         plan.training = Plan(func, known)

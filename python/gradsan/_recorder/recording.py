@@ -23,10 +23,10 @@ from gradsan._recorder.functions import Functions
 from gradsan._recorder.hooks import GradientHooks
 from gradsan._recorder.lifetimes import Lifetimes
 from gradsan._recorder.lines import watch_lines
-from gradsan._recorder.mode import Mode
 from gradsan._recorder.modules import Modules
 from gradsan._recorder.nodes import Nodes
 from gradsan._recorder.ops import Ops
+from gradsan._recorder.optimizers import Optimizers
 from gradsan._recorder.options import Options
 from gradsan._recorder.passes import Passes
 from gradsan._recorder.patches import Patches
@@ -65,7 +65,6 @@ class Recording:
         self.runs = Runs(self)
         self.nodes = Nodes(self)
         self.ops = Ops(self)
-        self.mode = Mode(self.ops.dispatch)
         self.passes = Passes(self)
         self.functions = Functions(self)
         self.saving = Saving(self)
@@ -75,6 +74,7 @@ class Recording:
         self.aliases = Aliases(self)
         self.hooks = GradientHooks(self)
         self.training = Training(self)
+        self.optimizers = Optimizers(self)
         self.modules = Modules(self)
         self.transforms = Transforms(self)
         self.lifetimes = Lifetimes(self)
@@ -90,7 +90,7 @@ class Recording:
         self.local.join(self.turn)
         self.passes.install(self._counting)
         parts = (self.functions, self.saving, self.cuts, self.escapes, self.writes, self.hooks, self.training)
-        for part in (*parts, self.modules, self.transforms):
+        for part in (*parts, self.optimizers, self.modules, self.transforms):
             part.install(self._patches)
         environment.install(self, self._patches)
         if self.options.skip:
@@ -136,6 +136,9 @@ class Recording:
     def observe(self, action: Callable[..., T], *args: Any) -> T | None:
         """Runs a piece of the recorder, after the last op's node is written. None if this thread is not recorded."""
         return self.observe_now(self._settled, action, args) if self.active else None
+
+    def settle(self) -> None:
+        self.observe_now(self.ops.settle)
 
     def observe_now(self, action: Callable[..., T], *args: Any) -> T | None:
         """For when autograd may still be at work on the last op's node."""
@@ -195,7 +198,7 @@ class Recording:
 
     def _watch(self) -> None:
         self.active = True
-        self.mode.enter()
+        self.ops.enter()
         self.lines.start()
 
     def _conclude(self, final: bool = True) -> None:
@@ -207,7 +210,7 @@ class Recording:
 
     def _shut(self) -> None:
         self.active, self.over = False, True
-        self.mode.leave()
+        self.ops.leave()
         self.lines.stop()
         self._patches.undo()
         self.tensors.release()
@@ -222,7 +225,7 @@ class Recording:
     def _pause(self) -> None:
         self.observe(self.out.gap, "nested", "another recording ran inside this one and has its own report")
         self._resumes, self.active = self.active, False
-        self.mode.leave()
+        self.ops.leave()
         self.lines.stop()
 
     def _resume(self) -> None:
@@ -241,7 +244,7 @@ class Recording:
                 recording._suspend()
                 with contextlib.suppress(Exception):
                     recording.lines.stop()
-                    recording.mode.leave()
+                    recording.ops.leave()
 
 
 def signal_handlers() -> list[Any]:

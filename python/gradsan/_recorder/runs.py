@@ -57,7 +57,7 @@ class Runs:
     def _enter_custom(self, step: Step, gradients: Sequence[Any]) -> None:
         self._enter(step, gradients)
         if self._rec.watching():
-            self._rec.mode.enter()
+            self._rec.ops.enter()
 
     def _enter(self, step: Step, gradients: Sequence[Any]) -> None:
         rec, run = self._rec, self.current
@@ -65,16 +65,16 @@ class Runs:
             return
         if run is None:
             rec.out.gap("backward", "a backward pass was started without torch.autograd.backward or grad")
-        elif (
-            run.checked
-            or run.non_finite
-            or rec.ops.waiting
-            or any([_is_changed(saved) for saved in step.saved])
-        ):
-            rec.observe(self._enter_with_care, run, step, gradients)
-        else:
-            self._put(f'{{"e":"run","node":{step.node}}}')
-            self._entered(run, step)
+            return
+        try:
+            careful = run.checked or run.non_finite or rec.ops.waiting
+            if not careful and not (step.saved and any(map(_is_changed, step.saved))):
+                self._put(f'{{"e":"run","node":{step.node}}}')
+                self._entered(run, step)
+                return
+        except BaseException as error:
+            rec.fail(error)
+        rec.observe(self._enter_with_care, run, step, gradients)
 
     def _entered(self, run: Pass, step: Step) -> None:
         run.step = step
@@ -123,7 +123,7 @@ class Runs:
         if step.opaque is not None:
             rec.observe(self._leave_opaque, run, step, step.opaque, outgoing)
         elif rec.ops.waiting:
-            rec.observe(lambda: None)  # a device thread's last op is settled by that thread alone
+            rec.settle()  # a device thread's last op is settled by that thread alone
 
     def _leave_opaque(self, run: Pass, step: Step, opaque: Opaque, outgoing: Sequence[Any]) -> None:
         rec = self._rec
@@ -160,7 +160,7 @@ class Runs:
             moved = _is_moved(saved)
             raw = ref.storage() if moved else snapshot.storage()
             before = snapshot.read(*saved.extent)
-            after = raw and numerics.copy_bytes(raw, *(ref.extent() if moved else saved.extent))
+            after = raw and numerics.copy_bytes(raw, *(ref.extent if moved else saved.extent))
             layouts = (saved.layout, ref.layout if moved else saved.layout)
             drift = numerics.drift(None if before is None else bytes(before), after, layouts)
         return f"[{index},{_version_now(node, saved)},{real(drift)}]"

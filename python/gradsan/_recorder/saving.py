@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradsan._recorder.ops import Call
+from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Function, Patches
 from gradsan._recorder.steps import Saved
 from gradsan._recorder.tensors import Ref, Tensor, physical
@@ -192,7 +192,7 @@ class Saving:
         elif purpose.startswith("_recomputation_hook"):
             push(pack, unpack)
             # Some ops decompose differently under a mode, and the second run must match the first.
-            rec.mode.enter()
+            rec.ops.enter()
             hooks.silenced = local.silent = True
         else:
             if purpose.startswith("_checkpoint_hook"):

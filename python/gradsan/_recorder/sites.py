@@ -58,13 +58,6 @@ def user_frames(frame: FrameType | None) -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def is_running(frame: FrameType) -> bool:
-    other: FrameType | None = sys._getframe()
-    while other is not None and other is not frame:
-        other = other.f_back
-    return other is not None
-
-
 class Code:
     __slots__ = ("code", "owner", "positions", "sites")
 
@@ -88,8 +81,10 @@ class Sites:
 
     def here(self) -> int:
         """The innermost line of the user's code; of a library's if there is none."""
+        return self.of_frame(sys._getframe(1))
+
+    def of_frame(self, frame: FrameType | None) -> int:
         codes = self._codes
-        frame: FrameType | None = sys._getframe()
         while frame is not None:
             code = codes.get(id(frame.f_code)) or self._code(frame.f_code)
             if code.owner == USER:

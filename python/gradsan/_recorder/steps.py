@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from gradsan._recorder import snapshots
 from gradsan._recorder.numerics import Batches, unseen
 from gradsan._recorder.snapshots import Snapshot
-from gradsan._recorder.tensors import Layout, Ref, is_wrapped
+from gradsan._recorder.tensors import Layout, Ref, Storage, is_wrapped
 
 # The optional keys of a `value` event.
 BEFORE, AFTER, CHOICE, CHOICE_AFTER = "", ',"after":true', ',"choice":true', ',"after":true,"choice":true'
@@ -29,7 +29,7 @@ class Saved(NamedTuple):
 
     @staticmethod
     def of(name: str, ref: Ref, text: str, via: str = "", is_output: bool = False) -> "Saved":
-        extent = ref.extent()
+        extent = ref.extent
         snapshot = snapshots.take(ref.storage, *extent) if ref.storage.id else None
         return Saved(name, text, via, ref, ref.version, ref.layout, extent, snapshot, is_output)
 
@@ -105,7 +105,7 @@ class Step:
     def keep(self, moment: int, ref: Ref, keys: str = BEFORE, whole: bool = False) -> None:
         storage = ref.storage
         if storage.id:
-            begin, end = (0, storage().nbytes()) if whole else ref.extent()  # type: ignore[union-attr]
+            begin, end = (0, storage.nbytes()) if whole else ref.extent
             self.kept.append((moment, snapshots.take(storage, begin, end), begin, end, keys))
 
     def finish(self) -> None:
@@ -127,6 +127,12 @@ class Step:
 
     def forget(self) -> None:
         self.deps, self.kept, self.saved, self.opaque = [], [], (), None
+
+
+def unfinished_step(storage: Storage) -> Step | None:
+    """The step that computed a storage, if it lies in a graph that a pass may still run."""
+    step = storage.step and storage.step()
+    return step if step is not None and not step.done else None
 
 
 def reachable(roots: Iterable[Step], mark: int) -> list[Step]:

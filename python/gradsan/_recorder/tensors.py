@@ -60,11 +60,20 @@ class Storage(weakref.ref[Any]):
     trail: "Step | None"  # the last write of a value that came from a cut
     alias: "Alias | None"
 
+    def nbytes(self) -> int:
+        raw = self()
+        return 0 if raw is None else raw.nbytes()
+
+    def measure(self) -> int:
+        self.size = self.nbytes()
+        return self.size
+
 
 class Ref(weakref.ref[Any]):
     __slots__ = (
         "base",
         "declared",
+        "extent",
         "flags",
         "head",
         "id",
@@ -85,6 +94,7 @@ class Ref(weakref.ref[Any]):
     storage: Storage
     layout: Layout
     offset: int
+    extent: tuple[int, int]  # in bytes
     head: str  # its description up to the offset, which only an in-place op changes
     flags: int  # these three as they were when it was last described
     version: int
@@ -97,9 +107,6 @@ class Ref(weakref.ref[Any]):
     named: bool
     declared: bool  # by a `parameter` event
 
-    def extent(self) -> tuple[int, int]:
-        begin = self.offset * self.layout.element_size
-        return begin, begin + self.layout.span
 
 
 def physical(tensor: Any) -> Any:
@@ -136,7 +143,7 @@ class Tensors:
         self.no_storage = self._blank_storage(Storage(Tensors), 0)
 
     def ref(self, tensor: Any) -> Ref:
-        return self.refs.get(id(tensor)) or self._new_ref(tensor)
+        return self.refs.get(id(tensor)) or self.new_ref(tensor)
 
     def text(self, tensor: Any, ref: Ref) -> str:
         """Describes a tensor as it is now, and notes the same in `ref`."""
@@ -145,7 +152,7 @@ class Tensors:
             ref.base, base_id = None, 0
             flags = (LEAF if tensor.is_leaf else COMPUTED) if tensor.requires_grad else 0
         else:
-            ref.base = self.refs.get(id(base)) or self._new_ref(base)
+            ref.base = self.refs.get(id(base)) or self.new_ref(base)
             base_id = ref.base.id
             if base.requires_grad:
                 flags = (OF_LEAF if base.is_leaf else 0) | tensor.requires_grad
@@ -186,6 +193,8 @@ class Tensors:
             ref.storage.refs.pop(ref.id, None)
             storage.refs[ref.id] = ref
         ref.storage, ref.layout, ref.offset = storage, layout, offset
+        begin = offset * layout.element_size
+        ref.extent = begin, begin + layout.span
         ref.head = f"[{ref.id},{storage.id},{layout.id},{offset},"
 
     def layout(self, tensor: Any) -> Layout:
@@ -223,9 +232,9 @@ class Tensors:
             ref.leaf = ref.id
         return (LEAF, 0 if ref.leaf == ref.id else ref.leaf) if ref.leaf else (COMPUTED, base)
 
-    def _new_ref(self, tensor: Any, number: int = 0) -> Ref:
+    def new_ref(self, tensor: Any) -> Ref:
         ref = Ref(tensor, self._on_tensor_death)
-        ref.id, ref.key, ref.storage = number or self._next_tensor(), id(tensor), self.no_storage
+        ref.id, ref.key, ref.storage = self._next_tensor(), id(tensor), self.no_storage
         ref.base = ref.step = ref.trail = ref.origin = ref.virtual = None
         ref.flags = ref.version = ref.leaf = 0
         ref.declared = ref.named = False

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from gradsan._recorder.functions import Forward
+    from gradsan._recorder.optimizers import OpenStep
     from gradsan._recorder.saving import Hooks
 
 PATIENCE = 5.0  # seconds that a thread waits for its turn
@@ -23,6 +24,8 @@ class ThreadState(threading.local):
         self.module = 0
         self.forward: Forward | None = None  # the innermost custom Function
         self.hooks: Hooks | None = None  # the innermost saved-tensor hooks
+        self.steps: list[OpenStep] = []  # of optimizers
+        self.cleared: list[Any] | None = None  # the leaves whose `.grad` the running zero_grad has dropped
         self.quiet = 0  # inside an optimizer step or a backward pass, where few ops matter
         self.no_grad_site = 0  # of a region in which no op has been written yet
         self.line: tuple[CodeType, int] | None = None  # of the user's code, while lines are followed

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from gradsan._recorder.functions import Forward
 from gradsan._recorder.nodes import Edge, Token, grad_fn_of
-from gradsan._recorder.ops import Call
+from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Function, Patches
 from gradsan._recorder.steps import Step
 from gradsan._recorder.tensors import COMPUTED, LEAF, Ref, Tensor, is_wrapped, physical
@@ -167,7 +167,7 @@ class Transforms:
                 yield level
         finally:
             if watched:
-                rec.observe(lambda: None)
+                rec.settle()
                 self._depth -= 1
                 self._tensors.transform *= bool(self._depth)
 

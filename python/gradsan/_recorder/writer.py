@@ -4,13 +4,13 @@ import contextlib
 import json
 import math
 import os
-import zlib
 from collections.abc import Hashable
 from typing import Any
 
 from gradsan._recorder.options import Options
 
 FORMAT_VERSION = 1
+_CHUNK = 1 << 18
 
 _encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False).encode
 
@@ -24,7 +24,7 @@ def real(number: float) -> str:
 
 
 def _create(path: str) -> int:
-    return os.open(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
+    return os.open(path, os.O_RDWR | os.O_CREAT | os.O_TRUNC | os.O_APPEND, 0o666)
 
 
 def _write_all(descriptor: int, data: Any) -> None:
@@ -106,9 +106,8 @@ class Writer:
         """Where these bytes lie in the values file, if they fit. Bytes that `owner` stored before are shared."""
         if self.muted:
             return 0
-        key = (owner, len(data), zlib.crc32(data)) if owner is not None else None
-        if key in self._positions:
-            return self._positions[key]
+        if owner in self._positions and self._holds(self._positions[owner], data):
+            return self._positions[owner]
         if len(data) > self.room_for_values():
             self.values_are_full()
             return None
@@ -123,9 +122,17 @@ class Writer:
             self.gap("values", f"the values file could not be written: {error.strerror}")
             return None
         self._values_size += len(data)
-        if key is not None:
-            self._positions[key] = position
+        if owner is not None:
+            self._positions[owner] = position
         return position
+
+    def _holds(self, position: int, data: Any) -> bool:
+        """Compared, since another process or a kernel out of sight may have written the tensor."""
+        for start in range(0, len(data), _CHUNK):
+            part = bytes(data[start : start + _CHUNK])
+            if os.pread(self._values, len(part), position + start) != part:
+                return False
+        return True
 
     def values_are_full(self) -> None:
         if self._values_limit:

@@ -6,7 +6,7 @@ import torch
 
 from gradsan._recorder import snapshots
 from gradsan._recorder.patches import Function, Patches
-from gradsan._recorder.steps import AFTER, Step
+from gradsan._recorder.steps import AFTER, Step, unfinished_step
 from gradsan._recorder.tensors import Ref, Storage, Tensor
 
 if TYPE_CHECKING:
@@ -43,8 +43,8 @@ class Writes:
         rec.out.put(
             f'{{"e":"write","id":{moment},"how":"{how}",{location},"storage":{storage.id},"ranges":{spans}}}'
         )
-        owner = storage.step and storage.step()
-        if owner is not None and not owner.done and rec.checks.keeping and storage.refs:
+        owner = unfinished_step(storage)
+        if owner is not None and rec.checks.keeping and storage.refs:
             step = Step(hash(location), 0)
             step.keep(moment, next(iter(storage.refs.values())), AFTER, whole=True)
             owner.deps.append(step)
@@ -120,7 +120,7 @@ class Writes:
         self.foreign("storage", self._context(), storage, [span])
 
     def _swap(self, swap: Function, first: Any, second: Any) -> None:
-        self._rec.observe(lambda: None)
+        self._rec.settle()
         self._rec.silently(swap, first, second)
         if isinstance(first, Tensor) and isinstance(second, Tensor):
             self._rec.observe(self._tensors.swapped, first, second)
