@@ -103,9 +103,13 @@ CLOSED_TARGET = 1.02
 def training_step(model, inputs, labels):
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
 
+    loss = None
+
     def step():
+        nonlocal loss  # as in a training loop, where the last graph lives until the next is built
         optimizer.zero_grad()
-        F.cross_entropy(model(inputs), labels).backward()
+        loss = F.cross_entropy(model(inputs), labels)
+        loss.backward()
         optimizer.step()
 
     return step

@@ -118,13 +118,15 @@ def test_list_writes_move_the_version_as_they_do_without_the_recorder(record):
         assert y._version == 1
 
 
-def test_a_numpy_write_has_its_line_and_its_bytes(record):
+@pytest.mark.parametrize("lent_early", [False, True])
+def test_a_numpy_write_has_its_line_and_its_bytes(record, lent_early):
     def scale():
         return 7.0
 
+    array = np.ones(6, np.float32)
+    early = torch.from_numpy(array)
     with record() as trace:
-        array = np.ones(6, np.float32)
-        loss = (leaf() * torch.from_numpy(array)[2:5]).sum()
+        loss = (leaf() * (early if lent_early else torch.from_numpy(array))[2:5]).sum()
         array[0] = 5.0
         array[3] = scale()
         loss.backward()
@@ -242,8 +244,8 @@ def test_tensors_saved_past_the_version_check_say_how(record):
         with torch.autograd.graph.saved_tensors_hooks(lambda t: t.clone(), lambda t: t):
             x = x.cos()
         x = checkpoint(lambda t: t.tanh() * outside, x, use_reentrant=False)
-    saved = [(node["type"], s["name"], s["via"]) for node in trace.all("node") for s in node.get("saved", ())]
-    assert saved == [
+    saved = [(n["type"], s["name"], s.get("via")) for n in trace.all("node") for s in n.get("saved", ())]
+    assert [entry for entry in saved if entry[2]] == [
         ("StashBackward", "ctx.parts['x'][0]", "ctx"),
         ("SinBackward0", "input", "hooks"),
         ("TanhBackward0", "input", "checkpoint"),

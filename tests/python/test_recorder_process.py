@@ -16,7 +16,7 @@ import torch
 from recorded import KNOWN, Trace, recorded
 from torch import nn
 
-from gradsan._recorder import Options, ops, start, threads
+from gradsan._recorder import Options, ops, runs, start, threads
 
 MODELS = ["cnn", "gan", "gnn", "gpt", "lstm", "mlp", "pinn", "transformer"]
 
@@ -307,6 +307,26 @@ def test_compiled_code_runs_eagerly_and_says_so(tmp_path):
         and trace.ops("sin")
         and trace.all("backward", checked=True)
     )
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_higher_order_ops_and_export_work_and_are_left_out(tmp_path):
+    with recorded(tmp_path) as trace:
+        x = torch.ones(2, requires_grad=True)
+        torch.cond(x.sum() > 0, lambda t: t * 3, lambda t: t * 5, (x,)).sum().backward()
+        exported = torch.export.export(nn.Tanh(), (torch.ones(2),))
+    assert x.grad.tolist() == [3, 3] and "tanh" in str(exported) and not trace.ops("tanh")
+    assert "out of sight" in trace.all("gap")[0]["reason"]
+
+
+def test_no_hook_is_left_on_the_node_of_a_leaf(tmp_path, monkeypatch):
+    entered = []
+    monkeypatch.setattr(runs.Runs, "_enter", lambda self, step, gradients: entered.append(step))
+    with recorded(tmp_path):
+        weight = torch.ones(2, requires_grad=True)
+        loss = weight.sum()
+    (2 * weight).sum().backward()
+    assert loss.requires_grad and not entered
 
 
 def test_a_warning_names_the_line_that_it_would(tmp_path):

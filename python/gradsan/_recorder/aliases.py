@@ -93,6 +93,14 @@ class Aliases:
         if ref.storage.id and raw is not None and raw.device.type == "cpu" and not raw.resizable():
             self._alias(ref.storage, "numpy").lasting = True
 
+    def first_shown(self, storage: Storage) -> None:
+        """Memory from before the recording may be borrowed too. A large one is more likely a loaded file."""
+        raw = storage()
+        borrowed = raw is not None and not raw.resizable() and raw.device.type == "cpu"
+        if borrowed and storage.alias is None and storage.size <= CHEAP_BYTES and not storage.leaf:
+            self._alias(storage, "numpy").lasting = True
+            self._cover_what_is_needed(self._alias(storage, "numpy"))
+
     def watch(self, alias: Alias) -> None:
         self.watched[alias.storage.id] = alias
         self._rec.lines.follow()

@@ -1,6 +1,8 @@
 """The rest of the process: threads, child processes, compilers and warnings."""
 
+import functools
 import multiprocessing.process
+import re
 import sys
 import threading
 import warnings
@@ -19,6 +21,7 @@ def install(recording: "Recording", patches: Patches) -> None:
     _follow_threads(recording, patches)
     _notice_processes(recording, patches)
     _run_compiled_code_eagerly(recording, patches)
+    _leave_out_tracers(recording, patches)
     patches.wrap(warnings, "_showwarnmsg", _show_warning)
 
 
@@ -60,7 +63,7 @@ def _run_compiled_code_eagerly(rec: "Recording", patches: Patches) -> None:
         rec.out.gap("torch.compile", reason, rec.sites.here())
 
     def choose_compiler(original: Function, compiler: Any) -> Any:
-        if not rec.active or not callable(compiler):
+        if not rec.watching() or not callable(compiler):
             return original(compiler)
         rec.observe(note)
         return None
@@ -79,10 +82,39 @@ def _run_compiled_code_eagerly(rec: "Recording", patches: Patches) -> None:
     def compile_eagerly(original: Function, *args: Any, **kwargs: Any) -> Any:
         compiled = rec.silently(original, *args, **kwargs)
         patch_dynamo()
-        return compiled
+        # torch.cond and its kin capture their functions with the compiler, and do not work without it.
+        internal = re.search(r"_higher_order_ops|flex_attention", sys._getframe(2).f_code.co_filename)
+        return functools.partial(_unrecorded, rec, "a higher-order op", compiled) if internal else compiled
 
     patch_dynamo()
     patches.wrap(torch, "compile", compile_eagerly)
+
+
+def _leave_out_tracers(rec: "Recording", patches: Patches) -> None:
+    def call_higher_order(original: Function, op: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if op.name() == "custom_function_call":  # how torch.func calls an autograd Function
+            return original(op, *args, **kwargs)
+        return _unrecorded(rec, op.name(), original, op, *args, **kwargs)
+
+    patches.wrap(torch._ops.HigherOrderOperator, "__call__", call_higher_order)
+    # Exporting runs the model on stand-ins, so there is nothing to check.
+    for name in ("export", "export_for_training"):
+        patches.wrap(torch.export, name, functools.partial(_unrecorded, rec, ""))
+
+
+def _unrecorded(rec: "Recording", what: str, function: Function, /, *args: Any, **kwargs: Any) -> Any:
+    """Runs code that cannot run under a dispatch mode. It is reported as a gap if `what` names it."""
+    if not rec.watching():
+        return function(*args, **kwargs)
+    site = rec.observe(rec.sites.here)
+    if what:
+        rec.out.gap(what, "the functions that it calls run out of sight", site or 0)
+    was_on = rec.ops.leave()
+    try:
+        return rec.silently(function, *args, **kwargs)
+    finally:
+        if was_on:
+            rec.ops.enter()
 
 
 class _EagerWhileRecorded:
@@ -92,7 +124,7 @@ class _EagerWhileRecorded:
         self._rec, self._stance = recording, stance
 
     def __getattr__(self, name: str) -> Any:
-        return "force_eager" if name == "stance" and self._rec.active else getattr(self._stance, name)
+        return "force_eager" if name == "stance" and self._rec.watching() else getattr(self._stance, name)
 
 
 def _show_warning(show: Function, message: warnings.WarningMessage) -> None:

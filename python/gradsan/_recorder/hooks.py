@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -82,6 +83,7 @@ class GradientHooks:
         if type(hook) is OwnHook:
             hooks = collections.OrderedDict() if hooks is None else hooks
             hooks[-id(hook)] = hook
+            hook.home = weakref.ref(hooks)
             return hooks, None
         site = self._rec.observe_now(self._rec.sites.here)
         return register(hooks, hook if site is None else Watched(self, hook, site))

@@ -44,25 +44,19 @@ class Lifetimes:
         self._idle_references: tuple[int, int] | None = None
 
     def report_deaths(self) -> None:
-        """Only where no event that is still to be written can name them."""
+        """Holds back those that an event which is still to be written can name."""
         rec, tensors = self._rec, self._tensors
         if len(self.computed) > MAX_COMPUTED:
-            self.computed, self._looked_at = (
-                [ref for ref in self.computed if ref.step][-MAX_COMPUTED // 2 :],
-                0,
-            )
-        if (
-            rec.local.forward is not None
-            or rec.local.hooks is not None
-            or rec.ops.waiting
-            or rec.runs.current
-        ):
+            self.computed = [ref for ref in self.computed if ref.step][-MAX_COMPUTED // 2 :]
+            self._looked_at = 0
+        if rec.local.forward is not None or rec.local.hooks is not None or rec.runs.current:
             return
-        nodes, refs, storages = (
-            _drain(rec.nodes.dead),
-            _drain(tensors.dead_refs),
-            _drain(tensors.dead_storages),
-        )
+        nodes, refs = _drain(rec.nodes.dead), _drain(tensors.dead_refs)
+        storages = _drain(tensors.dead_storages)
+        for call in list(rec.ops.waiting.values()):  # those of other threads
+            named = [*call.operands, *call.outputs]
+            tensors.dead_refs += [ref for ref in refs if any(ref is other for other in named)]
+            refs = [ref for ref in refs if not any(ref is other for other in named)]
         views = [ref.id for ref in refs if ref.storage() is not None]
         if nodes or views or storages:
             rec.out.put(

@@ -11,8 +11,6 @@ _C = torch._C
 class Mode(TorchDispatchMode):  # type: ignore[misc]
     """It is pushed without `with`, so that PyTorch's test for "inside a mode" stays false."""
 
-    supports_higher_order_operators = True
-
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False

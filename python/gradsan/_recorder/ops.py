@@ -10,7 +10,7 @@ import torch
 from gradsan._recorder import snapshots
 from gradsan._recorder.calls import Call, keep_results, relevant_step
 from gradsan._recorder.mode import Mode
-from gradsan._recorder.plans import DETACH, HIGHER_ORDER, IGNORED, LIFT, SCALAR, Plan, make_plan, tensors_in
+from gradsan._recorder.plans import DETACH, IGNORED, LIFT, SCALAR, Plan, make_plan, tensors_in
 from gradsan._recorder.tensors import COMPUTED, REQUIRES_GRAD, Tensor
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class Ops(Mode):
         self._rec = recording
         self._tensors = recording.tensors
         self._put = recording.out.put
-        self._plans: dict[int, Any] = {}  # by id, as the hash of an op is computed in Python
+        self._plans: dict[int, Plan] = {}  # by id, as the hash of an op is computed in Python
         self._defs: dict[Any, int] = {}
         self.last_viewed: list[str] = []  # by the last op: the target of a refused `x[0].add_(1)`
         # By thread, the last op: autograd makes its node only after the dispatcher has returned.
@@ -43,9 +43,6 @@ class Ops(Mode):
         if plan.kind == IGNORED or (plan.kind == DETACH and self._is_saving(args[0], caller)):
             with _no_torch_function():
                 return plan.run(*args, **kwargs)
-        if plan.kind == HIGHER_ORDER:
-            rec.observe(self._skip_higher_order, func)
-            return rec.silently(func, *args, **kwargs)
         local = rec.local
         with _no_torch_function():
             if local.silent or not rec.active or (local.quiet and self._is_idle(plan, args, kwargs)):
@@ -77,7 +74,7 @@ class Ops(Mode):
         call = Call()
         call.plan, call.site, call.caller = self._plan(torch.ops.aten.clone.default), site, (0, 0)
         call.outputs, call.written, call.virtual_edges = [self._tensors.ref(tensor)], [], []
-        call.step, call.tracked = None, False
+        call.step, call.tracked, call.operands = None, False, []
         self.waiting[get_ident()] = call
 
     def write_summary(self, name: str, site: int, operands: list[str], results: str, extras: str) -> None:
@@ -93,7 +90,7 @@ class Ops(Mode):
             f'"out":[{results}]{extras}}}'
         )
 
-    def _plan(self, func: Any) -> Any:
+    def _plan(self, func: Any) -> Plan:
         if id(func) not in self._plans:
             self._plans[id(func)] = make_plan(func, self._rec.options.ops)
         return self._plans[id(func)]
@@ -104,10 +101,6 @@ class Ops(Mode):
         if call is None or (caller is not None and call.caller != (id(caller.f_code), caller.f_lasti)):
             return False
         return any([ref.key == id(tensor) for ref in call.outputs + call.written])
-
-    def _skip_higher_order(self, func: Any) -> None:
-        reason = "the functions of a higher-order op run out of sight"
-        self._rec.out.gap(str(func), reason, self._rec.sites.here())
 
     def _is_idle(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """In a step or a pass, an op under no_grad matters only if it writes to what the trace knows."""
@@ -174,7 +167,9 @@ class Ops(Mode):
         call.arguments = plan.encode(args, kwargs, operands)
         flags, from_cut = self._describe_operands(call, operands)
         call.id = rec.next_moment()
-        call.written = [tensors.ref(t) for t in plan.written(plan.writes, args, kwargs)] if plan.writes else []
+        call.written = (
+            [tensors.ref(t) for t in plan.written(plan.writes, args, kwargs)] if plan.writes else []
+        )
         reads = grad and not plan.like
         call.tracked = reads and flags & REQUIRES_GRAD != 0
         step = None
@@ -265,6 +260,7 @@ class Ops(Mode):
         for ref in call.operands:
             if ref.storage.size < 0:
                 shown += f",[{ref.storage.id},{ref.storage.measure()}]"
+                self._rec.aliases.first_shown(ref.storage)
         for ref in call.outputs:
             storage = ref.storage
             if storage.size < 0:

@@ -21,7 +21,7 @@ BATCH_NORMS = frozenset(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_
 SEPARABLE_NOISE = frozenset(("bernoulli", "native_dropout"))
 UNINITIALISED = frozenset(("empty", "empty_like", "empty_strided", "new_empty", "new_empty_strided"))
 
-ORDINARY, DETACH, SCALAR, LIFT, HIGHER_ORDER, IGNORED = range(6)
+ORDINARY, DETACH, SCALAR, LIFT, IGNORED = range(5)
 _KINDS = {"detach": DETACH, "_local_scalar_dense": SCALAR, "lift_fresh": LIFT}
 
 _TENSOR_ARGUMENTS = [f'{{"t":{i}}}' for i in range(64)]
@@ -91,18 +91,7 @@ class Plan:
         return ",".join(parts)
 
 
-class HigherOrderPlan:
-    """For torch.cond and its kin, which have no schema and run whole functions out of sight."""
-
-    kind = HIGHER_ORDER
-
-    def __init__(self, func: Any) -> None:
-        self.func = func
-
-
-def make_plan(func: Any, known: frozenset[str]) -> Any:
-    if not hasattr(func, "_schema") or not hasattr(func, "_op"):
-        return HigherOrderPlan(func)
+def make_plan(func: Any, known: frozenset[str]) -> Plan:
     plan = Plan(func, known)
     if plan.name in BATCH_NORMS:
         plan.training = Plan(func, known)

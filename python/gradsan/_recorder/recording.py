@@ -215,6 +215,7 @@ class Recording:
         self._patches.undo()
         self.tensors.release()
         self.aliases.release()
+        self.runs.release()
         if self.probes is not None and not self.forked:
             probes, self.probes = self.probes, None
             try:

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import weakref
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,13 @@ _FunctionNode = torch.autograd.function.BackwardCFunction
 class OwnHook(functools.partial[None]):
     """A hook of the recorder's, told apart from the program's by its type."""
 
+    home: "weakref.ref[dict[int, Any]]"  # the node's table of hooks
+
+    def remove(self) -> None:
+        hooks = self.home() if hasattr(self, "home") else None
+        if hooks is not None:
+            hooks.pop(-id(self), None)
+
 
 class Pass:
     def __init__(self, number: int, site: int, parent: "Pass | None", checked: bool, retain: bool) -> None:
@@ -46,10 +54,19 @@ class Runs:
         self._rec = recording
         self._put = recording.out.put
         self.current: Pass | None = None
+        self._on_leaves: weakref.WeakValueDictionary[int, OwnHook] = weakref.WeakValueDictionary()
+
+    def release(self) -> None:
+        """A leaf's node can pass from each graph to the next, and would call its hook to the program's end."""
+        for hook in list(self._on_leaves.values()):
+            hook.remove()
 
     def attach(self, node: Any, step: Step) -> None:
         custom = step.opaque is not None or isinstance(node, _FunctionNode)
-        node.register_prehook(OwnHook(self._enter_custom if custom else self._enter, step))
+        hook = OwnHook(self._enter_custom if custom else self._enter, step)
+        node.register_prehook(hook)
+        if step.leaf is not None:
+            self._on_leaves[step.leaf.id] = hook
         if step.opaque is not None or type(node).__name__ not in _HARMLESS:
             step.hooked = True
             node.register_hook(OwnHook(self._leave, step))

@@ -29,6 +29,7 @@ def _library_folders() -> tuple[str, ...]:
 
 
 _LIBRARY_FOLDERS = _library_folders()
+_TORCH = os.path.dirname(torch.__file__) + os.sep
 _owners: dict[str, int] = {}
 
 
@@ -92,7 +93,7 @@ class Sites:
             if code.owner == PASS and self.of_running_node:
                 return self.of_running_node
             frame = frame.f_back
-        return self.of_running_node or self.in_library()
+        return self.of_running_node or self._outside_torch() or self.in_library()
 
     def in_library(self) -> int:
         """The innermost library line, or 0 if the user's code is further in."""
@@ -103,6 +104,16 @@ class Sites:
                 break
             if code.owner == LIBRARY:
                 return code.sites.get(frame.f_lasti) or self.at(frame.f_code, frame.f_lasti, frame.f_lineno)
+            frame = frame.f_back
+        return 0
+
+    def _outside_torch(self) -> int:
+        """For a program that is itself installed, where every frame is a library's."""
+        frame: FrameType | None = sys._getframe()
+        while frame is not None:
+            name = frame.f_code.co_filename
+            if "-packages" in name and not name.startswith(_TORCH) and owner_of(name) == LIBRARY:
+                return self.at(frame.f_code, frame.f_lasti, frame.f_lineno)
             frame = frame.f_back
         return 0
 
