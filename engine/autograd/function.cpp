@@ -1,6 +1,7 @@
 // Custom functions.
 #include "engine/autograd/views.hpp"
 #include "engine/dispatch/batching.hpp"
+#include "engine/probe/function_probe.hpp"
 #include "engine/record/hooks.hpp"
 #include "gradsan/autograd.hpp"
 
@@ -98,10 +99,22 @@ class FunctionNode final : public Node, private Context {
       if (needed[i] && gradients[i].defined()) outgoing[i] = fit_gradient(gradients[i], next[i], i);
       if (is_defined_[i]) by_defined_input.push_back(outgoing[i]);
     }
-    if (record::on()) record::function_gradients(function_id_, false, by_defined_input);
+    if (!record::on()) return;
+    record::function_gradients(function_id_, false, by_defined_input);
+    record::probe_function(
+        *this, [this](TensorList inputs) { return rerun(inputs); }, TensorList(incoming, outputs.size()),
+        by_defined_input);
   }
 
  private:
+  std::vector<Tensor> rerun(TensorList defined_inputs) const {
+    std::vector<Tensor> inputs;
+    const Tensor* given = defined_inputs.begin();
+    for (const bool is_defined : is_defined_) inputs.push_back(is_defined ? *given++ : Tensor());
+    ForwardContext context(*this);
+    return definition_->forward.run(context, inputs);
+  }
+
   /// What the caller gets for a tensor that forward returned. That is a new object unless it was marked
   /// dirty, since forward may have returned an input or something that it keeps.
   Tensor adopt(const Tensor& tensor, TensorList inputs, const ForwardContext& context) {

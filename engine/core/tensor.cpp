@@ -6,6 +6,7 @@
 #include "engine/core/state.hpp"
 #include "engine/core/tensor_impl.hpp"
 #include "engine/kernels/memory.hpp"
+#include "engine/probe/escape_probe.hpp"
 #include "engine/record/hooks.hpp"
 
 namespace gradsan {
@@ -26,7 +27,9 @@ T only_element(const Tensor& x, CallSite where) {
   const Entry entry("item", where);
   require(x.numel() == 1, "expected a tensor of one element, got ", x);
   note_escape(x, record::Escape::item);
-  return *elements<T>(dense(x, dtype_of<T>()));
+  T value = *elements<T>(dense(x, dtype_of<T>()));
+  if constexpr (std::is_same_v<T, double>) record::nudge_escaping(&value, 1);
+  return value;
 }
 
 int64_t existing_dim(const Tensor& x, int64_t dim, CallSite where) {
@@ -96,7 +99,9 @@ std::vector<double> Tensor::to_vector(CallSite where) const {
   note_escape(*this, record::Escape::copy);
   const Tensor values = dense(*this, DType::float64);
   const double* first = elements<double>(values);
-  return {first, first + numel()};
+  std::vector<double> result(first, first + numel());
+  record::nudge_escaping(result.data(), result.size());
+  return result;
 }
 
 void* Tensor::checked_pointer(DType dtype, bool writable, CallSite where) const {

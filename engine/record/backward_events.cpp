@@ -12,7 +12,7 @@ namespace {
 constexpr auto flush_interval = std::chrono::milliseconds(20);
 
 bool is_readable(const Tensor& x) {
-  return x.defined() && is_floating(x.dtype()) && impl(x).end_byte <= x.storage_bytes();
+  return x.defined() && is_floating(impl(x).dtype) && impl(x).end_byte <= impl(x).storage->bytes;
 }
 
 template <class T>
@@ -26,7 +26,7 @@ bool all_finite(const T* values, int64_t count) {
 bool has_non_finite(TensorList gradients) {
   return std::any_of(gradients.begin(), gradients.end(), [](const Tensor& gradient) {
     if (!is_readable(gradient)) return false;
-    const Tensor copy = gradient.is_contiguous() ? Tensor() : dense(gradient);
+    const Tensor copy = impl(gradient).contiguous ? Tensor() : dense(gradient);
     const TensorImpl& values = impl(copy.defined() ? copy : gradient);
     return values.dtype == DType::float32
                ? !all_finite(reinterpret_cast<const float*>(values.first_byte()), values.numel)
@@ -51,7 +51,7 @@ bool same_values(const Tensor& a, const Tensor& b) {
 /// The largest change of an element since it was saved, over the largest element; -1 if that is unknown.
 double drift_of(const SavedTensor& entry) {
   const TensorImpl& now = impl(entry.tensor);
-  if (!entry.frozen || now.end_byte > now.storage->bytes) return -1;
+  if (!entry.frozen || !entry.frozen->is_intact() || now.end_byte > now.storage->bytes) return -1;
   const Frozen& then = *entry.frozen;
   const auto [begin, end] = span_of(now);
   // After `set_data` only the size tells where the old elements lay.
@@ -83,6 +83,8 @@ void Recorder::set_window(bool open) {
   window_open = open;
   if (open) return;
   values_.clear();
+  escape_probes_.forget();
+  opaque_calls_.clear();
   pins_ = {};
   exposed_.clear();
 }
@@ -115,7 +117,11 @@ TraceId Recorder::begin_pass(const PassRequest& request, List<Edge> roots, List<
   final_holders_.clear();
   const TraceId id = ++pass_ids_, site = here(), parent = open_passes_.empty() ? 0 : open_passes_.back().id;
   const bool checked = is_checked(nodes);
-  for (const Edge& root : roots) id_of(*root.node);
+  TraceId last_root = 0;
+  for (const Edge& root : roots) last_root = std::max(last_root, id_of(*root.node));
+  // A pass that builds a graph is often a step on the way to the loss.
+  if (open_passes_.empty() && !request.create_graph)
+    trace_.append(escape_probes_.settle(request.roots, last_root));
   const Small<Described, 3> outputs = describe_all(request.roots), inputs = describe_all(request.inputs);
   start("backward") << R"(,"id":)" << id << R"(,"site":)" << site << R"(,"parent":)" << parent
                     << R"(,"nodes":)";
@@ -164,7 +170,7 @@ void Recorder::enters(Node& node, TensorList incoming) {
   line_.clear() << R"({"e":"run","node":)" << id;
   write_changes(node);
   emit();
-  pass.received_non_finite = has_non_finite(incoming);
+  pass.incoming = incoming;
   if (pass.frees) values_.settle(id);
   if (pass.checked) {
     start("norms") << R"(,"node":)" << id << R"(,"incoming":)";
@@ -179,13 +185,13 @@ void Recorder::enters(Node& node, TensorList incoming) {
   const TraceId leaf_id = is_orphan ? orphans_.at(&node).tensor : id_of(*leaf);
   pass.leaves.emplace_back(leaf_id, Ref<Node>::share(&node));
   if (pass.checked) values_.write_gradient("leaf", leaf_id, 0, incoming[0]);
-  if (pass.received_non_finite) leaves(node, incoming);
+  leaves(node, incoming);
 }
 
 void Recorder::leaves(Node& node, TensorList outgoing) {
   if (!has_non_finite(outgoing)) return;
   start("non_finite") << R"(,"node":)" << known(node.trace_id) << R"(,"incoming":)"
-                      << std::string_view(open_passes_.back().received_non_finite ? "true" : "false");
+                      << std::string_view(has_non_finite(open_passes_.back().incoming) ? "true" : "false");
   emit();
 }
 
@@ -204,6 +210,15 @@ void Recorder::function_gradients(TraceId function, bool incoming, TensorList gr
   for (size_t i = 0; i < gradients.size(); ++i) {
     values_.write_gradient(incoming ? "incoming" : "outgoing", known(function), i, gradients[i]);
   }
+}
+
+void Recorder::probe_function(const Node& node, const Rerun& forward, TensorList incoming,
+                              TensorList outgoing) {
+  const auto call = opaque_calls_.find(&node);
+  if (call == opaque_calls_.end() || open_passes_.empty()) return;
+  if (open_passes_.back().checked)
+    trace_.append(measure_function(call->second, forward, incoming, outgoing, options_.seed));
+  if (open_passes_.back().frees) opaque_calls_.erase(call);
 }
 
 void Recorder::end_pass(TraceId id, TensorList results, bool failed) {
@@ -232,6 +247,7 @@ void Recorder::after_outermost_pass(bool frees, bool checked) {
     return;
   }
   values_.forget(frees);
+  if (frees) nodes_before_last_pass_ = nodes_;
   while (frees && !replaced_storages_.empty()) {
     let_die(replaced_storages_.back());
     replaced_storages_.pop_back();

@@ -246,24 +246,48 @@ TraceId Recorder::begin_function(std::string_view name, CallSite backward, Tenso
                     << R"(,"backward_site":)" << backward_site << R"(,"module":)" << module << R"(,"in":)";
   write_tensors(described);
   emit();
-  for_each_operand({inputs}, [&](const Tensor& input) { keep(moment, input, ValueLog::before); });
-  open_functions_.emplace_back(moment, false);
+  OpenFunction& function = open_functions_.emplace_back(OpenFunction{moment});
+  for_each_operand({inputs}, [&](const Tensor& input) {
+    keep(moment, input, ValueLog::before);
+    const TensorImpl& tensor = impl(input);
+    const auto [begin, end] = span_of(tensor);
+    function.inputs.push_back(
+        {end <= tensor.storage->bytes ? Frozen::of(*tensor.storage, begin, end) : Ref<Frozen>(),
+         {tensor.sizes, tensor.strides, tensor.offset},
+         tensor.dtype});
+  });
   return tagged(moment);
+}
+
+void Recorder::keep_for_probe(const OpenFunction& function, TensorList results, const Node& node) {
+  OpaqueCall call{function.moment};
+  call.seconds = std::chrono::duration<double>(std::chrono::steady_clock::now() - function.since).count();
+  for (const auto& [bytes, layout, dtype] : function.inputs) {
+    if (!bytes || !bytes->is_intact()) return;
+    const TensorImpl& copy =
+        impl(call.inputs.emplace_back(uninitialized_strided(layout.sizes, layout.strides, dtype)));
+    if (copy.numel > 0)
+      std::memcpy(copy.first_byte(), bytes->at(layout.offset * element_size(dtype)), copy.end_byte);
+  }
+  for (const Tensor& result : results) call.outputs.push_back(dense_copy(result, result.dtype()));
+  opaque_calls_[&node] = std::move(call);
 }
 
 void Recorder::end_function(TraceId function, TensorList results, TensorList dirty, Node* node) {
   const TraceId moment = known(function);
-  if (open_functions_.empty() || open_functions_.back().first != moment) return;
-  for (const Tensor& result : results) notice_pointer_writes(*impl(result).storage);
-  const bool opaque = open_functions_.back().second;
+  if (open_functions_.empty() || open_functions_.back().moment != moment) return;
+  for (const Tensor& result : results) {
+    notice_pointer_writes(*impl(result).storage);
+  }
+  const bool opaque = open_functions_.back().opaque;
+  if (opaque && node != nullptr && options_.probe) keep_for_probe(open_functions_.back(), results, *node);
   open_functions_.pop_back();
   const Small<Described, 3> described = describe_all(results);
   start("function_end") << R"(,"function":)" << moment << R"(,"out":)";
   write_tensors(described);
   line_ << R"(,"dirty":)";
   line_.list(dirty, [&](const Tensor& tensor) { line_ << known(impl(tensor).trace_id); });
-  if (opaque)
-    line_ << R"(,"opaque":"its forward computes outside the engine; test it with gradsan::gradcheck")";
+  if (opaque) line_ << R"(,"opaque":"its forward computes outside the engine")";
   emit();
   if (node == nullptr) return;
   for (const Tensor& result : results) keep(moment, result, ValueLog::after);

@@ -24,7 +24,7 @@ Ref<Frozen> Frozen::of(Storage& storage, int64_t begin, int64_t end) {
 void Frozen::detach(Storage& storage, const std::byte* contents) {
   const Ref<Frozen> frozen = std::move(storage.frozen);
   frozen->live = nullptr;
-  if (frozen->is_unique()) return;
+  if (frozen->is_unique() || frozen->end > storage.bytes) return;
   const int64_t size = frozen->end - frozen->begin;
   if (contents == nullptr && 2 * size >= storage.bytes) {
     frozen->copy = std::move(storage.block);

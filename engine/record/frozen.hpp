@@ -18,6 +18,9 @@ struct Frozen : Counted {
     return live != nullptr ? live->block.data() + offset : copy.data() + (offset - copy_begin);
   }
 
+  /// False if the storage shrank out of the recorder's sight.
+  bool is_intact() const { return live != nullptr ? end <= live->bytes : copy.data() != nullptr; }
+
   Storage* live = nullptr;  ///< Null once the storage has changed or died.
   TraceId storage_id = 0;
   int64_t begin = 0, end = 0;  ///< Spans all that was asked for.

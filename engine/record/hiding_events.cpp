@@ -80,9 +80,18 @@ void Recorder::escape(const Tensor& x, Escape how) {
   if (!thread_state.grad_enabled) line_ << R"(,"no_grad":true)";
   emit();
   hiding_sites_.insert(site);
-  for (auto& [function, opaque] : open_functions_) opaque = opaque || is_floating(x.dtype());
-  if (how != Escape::writable_pointer) return;
-  exposed_[&storage] = {{storage.block.data(), storage.block.data() + storage.bytes}, site};
+  if (how == Escape::writable_pointer) {
+    exposed_[&storage] = {{storage.block.data(), storage.block.data() + storage.bytes}, site};
+  }
+  if (!is_floating(x.dtype())) return;
+  for (OpenFunction& function : open_functions_) function.opaque = true;
+  // A graph from before the last pass is taken to be done with, as it is where a loss is logged.
+  const Node* node = impl(x).grad_fn.get();
+  const bool is_current = node != nullptr ? known(node->trace_id) > nodes_before_last_pass_
+                                          : x.requires_grad() || impl(x).version->hidden;
+  if (options_.probe && is_current && how <= Escape::copy && !in_function && open_passes_.empty()) {
+    escape_probes_.escape(moment, site, nodes_, x);
+  }
 }
 
 /// A write through a pointer is found when the storage is next used, and blamed on the line that took it.
@@ -118,9 +127,8 @@ void Recorder::forget_pointer_writes(Storage& storage) {
 void Recorder::thaw(Storage& storage, bool dying) {
   if (!storage.frozen) return;
   const auto found = exposed_.empty() ? exposed_.end() : exposed_.find(&storage);
-  Frozen::detach(storage, found != exposed_.end() ? found->second.bytes.data()
-                          : dying                 ? nullptr
-                                                  : storage.block.data());
+  const bool has_shadow = found != exposed_.end() && std::ssize(found->second.bytes) == storage.bytes;
+  Frozen::detach(storage, has_shadow ? found->second.bytes.data() : dying ? nullptr : storage.block.data());
 }
 
 void Recorder::resizes(const Tensor& x, int64_t bytes) {

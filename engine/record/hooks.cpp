@@ -49,6 +49,7 @@ TraceId FunctionEvent::finish(TensorList results, TensorList dirty, Node* node) 
 }
 
 void PassEvent::begin(List<Edge> roots, List<Node*> nodes) noexcept {
+  if (!request_.create_graph) end_escape_probe(request_.roots);
   with_recorder([&](Recorder& recorder) {
     counted_ = recorder.accepts_this_thread(true);
     if (counted_) id_ = recorder.begin_pass(request_, roots, nodes);
@@ -83,6 +84,11 @@ void PassEvent::hook_ran(TraceId hook, CallSite where, const Tensor& before,
 
 void function_gradients(TraceId function, bool incoming, TensorList gradients) noexcept {
   in_window(false, [&](Recorder& recorder) { recorder.function_gradients(function, incoming, gradients); });
+}
+
+void probe_function(const Node& node, const Rerun& forward, TensorList incoming,
+                    TensorList outgoing) noexcept {
+  in_window(false, [&](Recorder& recorder) { recorder.probe_function(node, forward, incoming, outgoing); });
 }
 
 void saves(SavedTensor& entry, const Tensor& original) noexcept {

@@ -8,6 +8,8 @@
 #include <thread>
 
 #include "engine/autograd/pass.hpp"
+#include "engine/probe/escape_probe.hpp"
+#include "engine/probe/function_probe.hpp"
 #include "engine/record/pins.hpp"
 #include "engine/record/values.hpp"
 #include "gradsan/record.hpp"
@@ -38,6 +40,7 @@ class Recorder {
   void leaves(Node& node, TensorList outgoing);
   void hook_ran(TraceId hook, CallSite where, const Tensor& before, const Tensor& after);
   void function_gradients(TraceId function, bool incoming, TensorList gradients);
+  void probe_function(const Node& node, const Rerun& forward, TensorList incoming, TensorList outgoing);
   void end_pass(TraceId pass, TensorList results, bool failed);
   bool wants_to_stop() const { return stop_after_ && depth_ == 0 && passes_ >= *stop_after_; }
 
@@ -63,6 +66,7 @@ class Recorder {
   /// An exception ends the program. If it is the engine's, its event is there already.
   void fatal_error(std::string_view type, std::string_view message, bool is_recorded);
   void end(int exit_code);
+  void end_probes() { escape_probes_.forget(); }
   File& trace() { return trace_; }
 
   /// One thread is recorded: the first to build a graph. For another this notes a gap, if `matters`.
@@ -78,8 +82,19 @@ class Recorder {
   struct OpenPass {
     TraceId id, site;
     bool checked, frees;
-    bool received_non_finite = false;
+    TensorList incoming;  ///< Of the node that is running.
     std::vector<std::pair<TraceId, Ref<Node>>> leaves;
+  };
+  struct FrozenTensor {
+    Ref<Frozen> bytes;
+    Geometry layout;
+    DType dtype;
+  };
+  struct OpenFunction {
+    TraceId moment;
+    bool opaque = false;  ///< Values left the engine in it.
+    std::vector<FrozenTensor> inputs;
+    std::chrono::steady_clock::time_point since = std::chrono::steady_clock::now();
   };
   /// A storage that the program can write through a pointer, with its bytes as last seen.
   struct Exposed {
@@ -109,6 +124,7 @@ class Recorder {
   void write_new_storages(Values args, TensorList results);
   void keep(TraceId moment, const Tensor& tensor, unsigned flags);
   void keep_operands(const OpEvent& event, const Tables::Def& def);
+  void keep_for_probe(const OpenFunction& function, TensorList results, const Node& node);
   void keep_results(const OpEvent& event, TensorList results, const Node* node);
 
   void thaw(Storage& storage, bool dying = false);
@@ -147,7 +163,10 @@ class Recorder {
   std::unordered_map<Storage*, Exposed> exposed_;
 
   std::vector<OpenPass> open_passes_;
-  std::vector<std::pair<TraceId, bool>> open_functions_;  ///< With whether values left the engine in it.
+  std::vector<OpenFunction> open_functions_;
+  std::unordered_map<const Node*, OpaqueCall> opaque_calls_;
+  EscapeProbes escape_probes_{options_.seed};
+  TraceId nodes_before_last_pass_ = 0;
   int64_t passes_ = 0, depth_ = 0;
   bool ran_on_ = false;
   std::set<TraceId> hiding_sites_;  ///< Of the cuts and escapes since the last pass.
@@ -166,6 +185,8 @@ inline constinit std::atomic<Recorder*> current{nullptr};
 void start_recording(const std::string& path, const RecordOptions& options,
                      std::optional<int64_t> stop_after);
 void stop_recording(int exit_code) noexcept;
+/// In a probe: nothing more is recorded, but passes are still announced.
+void leave_recording_to_parent() noexcept;
 /// Call in a catch block.
 void abandon_recording() noexcept;
 

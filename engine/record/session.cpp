@@ -102,10 +102,12 @@ std::optional<int64_t> take_count(const char* name, std::optional<int64_t> fallb
 [[gnu::constructor(200)]] void record_if_asked() {
   const std::optional<std::string> path = take_variable("GRADSAN_TRACE");
   if (!path || path->empty()) return;
-  for (const char* unused : {"GRADSAN_PROBE", "GRADSAN_SEED", "GRADSAN_OPS"}) unsetenv(unused);
+  unsetenv("GRADSAN_OPS");
   try {
     RecordOptions options;
     options.steps = take_count("GRADSAN_STEPS", options.steps);
+    options.probe = take_variable("GRADSAN_PROBE") != "0";
+    options.seed = std::hash<std::string>()(take_variable("GRADSAN_SEED").value_or("0"));
     options.skip = take_count("GRADSAN_SKIP", 0).value_or(0);
     options.values_limit = take_count("GRADSAN_VALUES_LIMIT", options.values_limit).value_or(INT64_MAX);
     start_recording(*path, options, take_count("GRADSAN_STOP_AFTER", std::nullopt));
@@ -144,12 +146,18 @@ void stop_recording(int exit_code) noexcept {
   delete detach();
 }
 
+void leave_recording_to_parent() noexcept {
+  window_open = false;
+  current = nullptr;
+}
+
 void abandon_recording() noexcept {
   // The recorder may be in use further up this thread's stack, so it is left where it is.
   static Recorder* volatile abandoned = nullptr;
   Recorder* recorder = detach();
   if (recorder == nullptr) return;
   abandoned = recorder;
+  recorder->end_probes();
   try {
     const std::string reason = current_exception_message();
     std::fprintf(stderr, "gradsan: the recording stops, and the program goes on: %s\n", reason.c_str());

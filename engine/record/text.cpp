@@ -1,5 +1,6 @@
 #include "engine/record/text.hpp"
 
+#include <bit>
 #include <cmath>
 
 namespace gradsan::detail::record {
@@ -19,15 +20,24 @@ size_t sequence_length(std::string_view text) {
   return valid ? length : 0;
 }
 
-char* write_field(char* out, std::uint64_t number) {
+/// Ids have up to eight digits, which are worked out side by side in one word. It may write eight bytes.
+[[gnu::always_inline]] inline char* write_field(char* out, std::uint64_t number) {
   if (number < 10) {
-    *out++ = static_cast<char>('0' + number);
-  } else if (number <= UINT32_MAX) {
-    out = std::to_chars(out, out + longest_number, static_cast<std::uint32_t>(number)).ptr;
-  } else {
-    out = std::to_chars(out, out + longest_number, number).ptr;
+    *out = static_cast<char>('0' + number);
+    return out + 1;
   }
-  return out;
+  if (number >= 100'000'000 || std::endian::native != std::endian::little) {
+    return std::to_chars(out, out + longest_number, number).ptr;
+  }
+  const std::uint64_t fours = number / 10'000 | (number % 10'000) << 32;
+  const std::uint64_t high_twos = (fours * 10'486 >> 20) & 0x0000007F0000007F;  // Each half over 100.
+  const std::uint64_t twos = high_twos | (fours - 100 * high_twos) << 16;
+  const std::uint64_t tens = (twos * 103 >> 10) & 0x000F000F000F000F;  // Each quarter over 10.
+  const std::uint64_t digits = tens | (twos - 10 * tens) << 8;
+  const int leading_zeros = std::countr_zero(digits) / 8;
+  const std::uint64_t text = (digits | 0x3030303030303030) >> (8 * leading_zeros);
+  std::memcpy(out, &text, sizeof text);
+  return out + 8 - leading_zeros;
 }
 
 }  // namespace

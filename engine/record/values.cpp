@@ -54,6 +54,7 @@ void ValueLog::write_kept() {
   for (const Kept& value : std::exchange(kept_, {})) {
     Frozen& bytes = *value.bytes;
     const auto [begin, end] = value.range;
+    if (!bytes.is_intact()) continue;
     if (begin < bytes.filed_begin || end > bytes.filed_end) {
       const int64_t position = append(bytes.at(begin), end - begin);
       if (position < 0) break;

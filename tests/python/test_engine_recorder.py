@@ -161,6 +161,28 @@ def test_another_thread_is_reported_as_unchecked(cli, scenarios):
     assert any("thread" in place["reason"] for place in result.report["coverage"]["unchecked"])
 
 
+def test_probes_repeat_no_effect_of_the_program(cli, scenarios, tmp_path):
+    (tmp_path / "victim").touch()
+    result = cli.json("run", scenarios, "effects", cwd=tmp_path)
+    assert_verified(result)
+    assert result.stdout.splitlines() == ["removed", "absent", "absent", "absent", "children 0"]
+    assert (tmp_path / "open.log").read_text() == (tmp_path / "reopened.log").read_text() == "written\n" * 4
+
+
+def test_a_probe_that_would_write_to_shared_memory_leaves_its_place_unchecked(cli, scenarios):
+    result = cli.json("run", scenarios, "shared_memory")
+    assert (result.stdout, result.findings) == ("4\n", [])
+    [place] = result.report["coverage"]["unchecked"]
+    assert "shared memory" in place["reason"]
+
+
+@pytest.mark.parametrize("name", ["wrong_kernel", "scaled_by_item"])
+def test_without_probes_what_they_decide_is_unchecked(name, cli, scenarios):
+    result = cli.json("run", "--no-probe", scenarios, name)
+    assert result.findings == []
+    assert result.report["coverage"]["unchecked"] != []
+
+
 def test_a_program_can_record_parts_of_itself(cli, scenarios, tmp_path):
     subprocess.run([scenarios, "scoped_recording"], cwd=tmp_path, check=True)
     for trace in (tmp_path / "first.gradtrace", tmp_path / "second.gradtrace"):

@@ -100,6 +100,24 @@ const Scenario slightly_wrong("slightly_wrong", [] {
   train([&](const Model& m) { return m.loss(twice(m.hidden())); });
 });
 
+const Scenario wrong_kernel("wrong_kernel", [] {
+  const Function kernel = raw_square<double>(2.002);  // expect: gradient-mismatch
+  train([&](const Model& m) { return m.loss(kernel(m.hidden())); });
+});
+
+const Scenario wrong_float_kernel("wrong_float_kernel", [] {
+  const Function kernel = raw_square<float>(2.2);  // expect: gradient-mismatch
+  train([&](const Model& m) { return m.loss(kernel(m.hidden().to(DType::float32)).to(DType::float64)); });
+});
+
+const Scenario scaled_by_item("scaled_by_item", [] {
+  train([](const Model& m) {
+    const Tensor h = m.hidden();
+    const double size = mean(square(h)).item();  // expect: graph-break
+    return m.loss(h / size);
+  });
+});
+
 const Scenario root_of_zero("root_of_zero", [] {
   train([](const Model& m) {
     const Tensor h = m.hidden();

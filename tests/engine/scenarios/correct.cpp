@@ -54,6 +54,22 @@ const Scenario right_function("right_function", [] {
   train([&](const Model& m) { return m.loss(product(m.hidden(), m.second)); });
 });
 
+const Scenario right_kernels("right_kernels", [] {
+  const Function wide = raw_square<double>(2), narrow = raw_square<float>(2);
+  train(
+      [&](const Model& m) { return m.loss(narrow(wide(m.hidden()).to(DType::float32)).to(DType::float64)); });
+});
+
+const Scenario logged_on_the_way("logged_on_the_way", [] {
+  double total = 0;
+  train([&](const Model& m) {
+    const Tensor h = m.hidden();
+    total += mean(h).item() + m.first.to_vector()[0];
+    const Tensor shifted = exp(h - amax(h, {0, 1}).item());
+    return m.loss(shifted / sum(shifted));
+  });
+});
+
 const Scenario clipping_hook("clipping_hook", [] {
   train([](const Model& m) {
     const Tensor h = m.hidden();

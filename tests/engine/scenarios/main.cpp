@@ -1,9 +1,11 @@
 // The entry point, and the scenarios that test the recorder itself.
+#include <sys/mman.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <csignal>
 #include <cstdio>
+#include <fstream>
 #include <map>
 #include <thread>
 
@@ -67,6 +69,34 @@ const Scenario scoped_recording("scoped_recording", [] {
     const ModuleScope outer("net", "Net"), inner("layer \"1\"", "Layer");
     plain_loss(model).backward();
   }
+});
+
+/// Each effect lies between an escape and its pass, where the probes run too.
+const Scenario effects("effects", [] {
+  FILE* const log = std::fopen("open.log", "a");
+  train([&](const Model& m) {
+    const Tensor h = m.hidden();
+    mean(h).item();
+    std::fputs("written\n", log);
+    std::fflush(log);
+    std::ofstream("reopened.log", std::ios::app) << "written\n";
+    std::puts(std::remove("victim") == 0 ? "removed" : "absent");
+    std::fflush(stdout);
+    return m.loss(h);
+  });
+  std::printf("children %d\n", wait(nullptr) < 0 ? 0 : 1);
+});
+
+const Scenario shared_memory("shared_memory", [] {
+  int& count =
+      *static_cast<int*>(mmap(nullptr, 4096, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0));
+  train([&](const Model& m) {
+    const Tensor h = m.hidden();
+    mean(h).item();
+    ++count;
+    return m.loss(h);
+  });
+  std::printf("%d\n", count);
 });
 
 const Scenario deep_chain("deep_chain", [] {

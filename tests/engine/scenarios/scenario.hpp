@@ -19,6 +19,22 @@ struct Model {
   Tensor x = randn({8, 4}), wanted = randn({8, 1});
 };
 
+/// The square, as a kernel on raw memory whose backward multiplies by `slope`.
+template <class T>
+Function raw_square(double slope, CallSite where = {}) {
+  const auto forward = [](Context& context, TensorList inputs) {
+    context.save_for_backward(inputs);
+    const Tensor x = inputs[0].contiguous();
+    Tensor y = empty_like(x);
+    const T* in = x.data_ptr<const T>();
+    T* out = y.data_ptr<T>();
+    for (std::int64_t i = 0; i < x.numel(); ++i) out[i] = in[i] * in[i];
+    return y;
+  };
+  const auto backward = [slope](Context& context, TensorList g) { return slope * context.saved(0) * g[0]; };
+  return {"RawSquare", {forward, where}, {backward, where}};
+}
+
 /// Ordinary steps on the loss that `compute` returns.
 inline void train(const std::function<Tensor(const Model&)>& compute, int steps = 4) {
   const Model model;
