@@ -128,7 +128,9 @@ if (!entry.filler) read_operands(entry, op);
   }
 
   void on(const trace::Parameter& parameter) override {
-    if (!done_) at(leaf(parameter.t)).vertex.site = parameter.site;
+    if (done_) return;
+ at(leaf(parameter.t)).vertex.site = parameter.site;
+ note_site(parameter.site);
   }
 
   void on(const trace::Backward& pass) override {
@@ -137,7 +139,7 @@ if (!entry.filler) read_operands(entry, op);
     if (done_) return;
     const bool wanted = destination_.pass != 0
                             ? pass.id == destination_.pass
-                            : !pass.create && passes_.empty() && last_moment_ >= destination_.moment;
+                            : !pass.create && passes_.empty() && last_moment_ >= destination_.moment && destination_.line == nullptr;
     if (wanted && history_.pass == 0) {
       history_.pass = pass.id;
       history_.after_pass = after_pass_;
@@ -238,9 +240,14 @@ if (!entry.filler) read_operands(entry, op);
   Entry& at(Index index) { return history_.entries[index]; }
   bool in_destination() const { return history_.pass != 0 && history_.backward == none; }
 
+  void note_site(Id site) {
+    if (destination_.line != nullptr && on_line(tables_, site, *destination_.line)) destination_.line = nullptr;
+  }
+
   Index add(Entry entry, Id moment, std::span<const TensorRef> results = {}) {
     const Index index = history_.entries.size();
-    entry.after_pass = after_pass_;
+    note_site(entry.vertex.site);
+entry.after_pass = after_pass_;
     entry.inside_pass = passes_.empty() ? 0 : passes_.front().id;
     entry.in_function = !functions_.empty();
     for (const TensorRef& result : results) {

@@ -45,7 +45,12 @@ struct History {
 struct Destination {
   Id pass = 0;
   Id moment = 0;
+  const Location* line = nullptr; // if set, the pass must also come after this line has run
 };
+
+inline bool on_line(const trace::Tables& tables, Id site, const Location& where) {
+  return where.line > 0 && tables.sites[site].line == where.line && tables.files[tables.sites[site].file].path == where.file;
+}
 
 History read_history(const std::filesystem::path& trace, trace::Tables& tables, Destination destination);
 

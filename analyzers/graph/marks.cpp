@@ -42,8 +42,7 @@ for (const Related& related : std::views::reverse(finding_.related)) {
 
  private:
   bool on_line(Index index, const Location& where) const {
-    const trace::Site& site = tables_.sites[entries_[index].vertex.site];
-    return where.line > 0 && site.line == where.line && tables_.files[site.file].path == where.file;
+    return graph::on_line(tables_, entries_[index].vertex.site, where);
   }
 
   bool marked(Index index) const {

@@ -16,7 +16,8 @@ Destination destination_of(std::span<const Finding> findings, const PassRequest&
   const Finding& finding = findings[*request.finding];
   if (finding.pass != 0) return {finding.pass, 0};
   if (finding.explains_failure) return {0, std::numeric_limits<Id>::max()};
-  return {0, finding.moments.empty() ? 0 : finding.moments[0]};
+  if (finding.moments.empty()) return {0, 0, &finding.where};
+ return {0, finding.moments[0]};
 }
 
 bool belongs_here(const Finding& finding, const History& history) {
@@ -33,7 +34,13 @@ PassGraph read_pass(const std::filesystem::path& trace, std::span<const Finding>
                     const PassRequest& request) {
   PassGraph pass;
   pass.tables = std::make_unique<trace::Tables>();
-  History history = read_history(trace, *pass.tables, destination_of(findings, request));
+  const Destination destination = destination_of(findings, request);
+  History history = read_history(trace, *pass.tables, destination);
+  if (destination.line != nullptr && history.pass == 0 && history.passes != 0) {
+    // No pass follows that line, so the first shows the model as well as any.
+    pass.tables = std::make_unique<trace::Tables>();
+    history = read_history(trace, *pass.tables, {});
+  }
   pass.pass = history.pass;
   pass.passes = history.passes;
   std::size_t marked = 0;

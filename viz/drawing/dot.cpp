@@ -213,11 +213,12 @@ class DotWriter {
     attributes += stroke.attributes;
     if (lit) attributes += link.kind == EdgeKind::write ? " penwidth=1.6 weight=4" : " penwidth=2.6 weight=4";
     if (link.loops) {
-      attributes += R"( constraint=false fontcolor="#7c3aed" xlabel=" next ")";
+      // Written the other way round, so that Graphviz keeps the order of one step.
+ attributes = replace_all(attributes, "arrowhead", "arrowtail") + fmt::format(R"( dir=back fontcolor="{}" label="  next")", color);
     } else if (!stroke.label.empty()) {
       attributes += fmt::format(R"( fontcolor="{}" label="  {}")", color, stroke.label);
     }
-    body_ += fmt::format("n{} -> n{} [{}];\n", link.from, link.to, attributes);
+    body_ += fmt::format("n{} -> n{} [{}];\n", link.loops ? link.to : link.from, link.loops ? link.from : link.to, attributes);
     kinds_.insert(link.kind);
     any_path_ = any_path_ || lit;
   }
