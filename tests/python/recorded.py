@@ -163,6 +163,5 @@ def check_values(trace):
         elif event["e"] == "run" and passes[-1].get("checked") and not trace.all("gap"):
             op = ops.get(trace.tables["node"][event["node"]].get("op"))
             for tensor in op["in"] if op else ():
-                assert (
-                    tensor[FLAGS] == 1 or not tensor[STORAGE] or trace.value(op["id"], tensor) is not None
-                ), op
+                real = tensor[STORAGE] and "complex" not in trace.tables["layout"][tensor[LAYOUT]]["dtype"]
+                assert tensor[FLAGS] == 1 or not real or trace.value(op["id"], tensor) is not None, op

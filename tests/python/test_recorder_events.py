@@ -4,6 +4,7 @@ import contextlib
 import copy
 import ctypes
 import math
+import pickle
 
 import numpy as np
 import pytest
@@ -227,6 +228,24 @@ def test_unknown_and_random_ops_have_values_and_gradients_on_both_sides(record):
     assert trace.value(sinc["id"], sinc["in"][0]) == x.tolist()
     assert trace.value(normal["id"], normal["out"][0], after=True) == noisy.tolist()
     assert {event["of"] for event in trace.all("gradient", role="incoming")} == {sinc["id"], normal["id"]}
+
+
+def test_ops_on_complex_numbers_are_opaque_with_their_real_side_written(record):
+    with record() as trace:
+        x = leaf().exp()
+        torch.fft.rfft(x).abs().sum().backward()
+    (transform,), (size,) = trace.ops("_fft_r2c"), trace.ops("abs")
+    assert trace.value(transform["id"], transform["in"][0]) == x.tolist()
+    sides = [(event["role"], event["of"]) for event in trace.all("gradient") if event["of"] > 1]
+    assert sides == [("incoming", size["id"]), ("outgoing", transform["id"])]
+
+
+def test_a_graph_that_torchscript_has_merged_is_an_opaque_function(record):
+    with record() as trace:
+        unit = torch.jit.CompilationUnit("def f(x):\n    return x * x.exp().tanh()\n")
+        unit.f(unit.f(unit.f(leaf() * 2))).sum().backward()
+    assert [event["name"] for event in trace.all("function")] == ["TorchScript"] * 2
+    assert len(trace.gradients("outgoing")) == 2
 
 
 def test_tensors_saved_past_the_version_check_say_how(record):
@@ -578,6 +597,18 @@ def unusual_tensors():
     return z.grad, nested.grad.values(), lazy.weight.grad, root.grad, torch.ones(2, 2).to_mkldnn().to_dense()
 
 
+def stored_and_dual():
+    from torch.autograd import forward_ad
+
+    model = nn.Linear(3, 2)
+    model.weight.register_hook(lambda grad: None)
+    model = pickle.loads(pickle.dumps(copy.deepcopy(model).double()))
+    with forward_ad.dual_level():
+        x = forward_ad.make_dual(leaf().double(), torch.ones(3).double())
+        forward_ad.unpack_dual(model(x).sgn() * model(x).sin()).tangent.sum().backward()
+    return model.weight.grad
+
+
 def line_search():
     x = leaf()
     optimizer = torch.optim.LBFGS([x], max_iter=3)
@@ -611,6 +642,7 @@ def scripted():
         transforms,
         other_modes,
         unusual_tensors,
+        stored_and_dual,
         line_search,
         scripted,
     ],

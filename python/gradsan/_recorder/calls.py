@@ -68,7 +68,9 @@ def relevant_step(rec: "Recording", call: Call, from_cut: bool, opaque: bool) ->
     if rec.checks.keeping:
         kink = call.plan.kink
         for ref in call.operands:
-            computed = ref.flags == COMPUTED if forward is None else ref.storage.id in forward.computed
+            computed = ref.flags == COMPUTED
+            if forward is not None:
+                computed = ref.storage.id in forward.computed and (computed or not call.tracked)
             if kink and ref.layout.floating:
                 step.keep(call.id, ref, CHOICE, not computed and is_written(call, ref))
             elif not computed or opaque:
@@ -81,6 +83,19 @@ def relevant_step(rec: "Recording", call: Call, from_cut: bool, opaque: bool) ->
         step.deps += [ref.step for ref in call.operands if ref.step is not None]
         rec.checks.expire_later(step)
     return step
+
+
+def obscure_if_complex(rec: "Recording", call: Call, step: Step) -> None:
+    """The engine has no complex numbers, so it replays only what lies around them."""
+    kinds = [ref.layout.dtype.is_complex for ref in call.operands + call.outputs]
+    if not any(kinds) or (call.plan.view and all(kinds)):
+        return
+    if step.opaque is None and rec.checks.keeping and not call.written:
+        for ref in call.operands:
+            step.keep(call.id, ref)
+    step.opaque = Opaque(call.id, None)  # and without a probe
+    if call.tracked:
+        call.edges = [rec.nodes.edge_of(ref(), ref) for ref in call.operands]
 
 
 def keep_results(rec: "Recording", call: Call, step: Step, results: list[Any]) -> str:

@@ -75,7 +75,7 @@ class Checks:
     ) -> None:
         with numerics.unseen():
             plain = numerics.readable(tensor, like or {})
-            if plain is None:
+            if plain is None or (plain.is_complex() and role in ("incoming", "outgoing")):
                 return
             plain = plain.resolve_conj().resolve_neg().contiguous().cpu()
             layout = self._rec.tensors.layout(plain)

@@ -1,9 +1,11 @@
 """The ways in which a tensor leaves the graph and stays a tensor, and what is computed from it afterwards."""
 
+import collections
 from typing import TYPE_CHECKING, Any
 
 import torch
 
+from gradsan._recorder.adoption import adopt
 from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Function, Patches
 from gradsan._recorder.plans import Plan
@@ -21,6 +23,8 @@ class Cuts:
         self._of_leaf = Step(0, 0)  # the origin of what was cut from a leaf, which no pass finishes
         # A detach inside PyTorch's C++, until the next op shows whether it is the first half of torch.tensor(t).
         self.waiting: tuple[int, Ref, str, Ref, str] | None = None
+        # What C++ has detached since the last node: the inputs of a TorchScript graph, if one is running.
+        self.handed_over: collections.deque[Any] = collections.deque(maxlen=256)
 
     def install(self, patches: Patches) -> None:
         patches.wrap_property(Tensor, "data", self._get_data, self._rec.writes.assign)
@@ -62,6 +66,11 @@ class Cuts:
             return
         site = rec.sites.here()
         rec.ops.settle()
+        if source.requires_grad:
+            ref = self._tensors.describe(source)[0]
+            if ref.flags == COMPUTED and ref.step is None and ref.storage.id:
+                adopt(rec, source, ref)
+            self.handed_over.append(source)
         self.waiting = (site, *self._tensors.describe(source), *self._tensors.describe(result))
 
     def is_copy(self, plan: Plan, args: tuple[Any, ...]) -> bool:

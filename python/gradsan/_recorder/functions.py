@@ -2,7 +2,6 @@
 
 import functools
 import inspect
-import re
 import weakref
 from typing import TYPE_CHECKING, Any
 
@@ -10,6 +9,7 @@ import torch
 
 from gradsan._recorder import numerics
 from gradsan._recorder.nodes import FunctionNode, grad_fn_of
+from gradsan._recorder.adoption import adopt
 from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Patches
 from gradsan._recorder.plans import UNINITIALISED
@@ -23,9 +23,6 @@ if TYPE_CHECKING:
     from gradsan._recorder.recording import Recording
 
 Function = torch.autograd.Function
-
-# The nodes of Functions written in C++, and those into which TorchScript merges ops.
-_FOREIGN = re.compile("CppNode|DifferentiableGraphBackward")
 
 
 class Forward:
@@ -100,40 +97,6 @@ class Functions:
         finally:
             rec.local.turn.release()
 
-    def adopt(self, tensor: Any, ref: Ref) -> None:
-        """Looks at the node of a tensor that no recorded op computed. One of C++ becomes an opaque function."""
-        nodes = self._rec.nodes
-        node = grad_fn_of(tensor)
-        if node is None:
-            return
-        if not nodes.find(node) and (isinstance(node, FunctionNode) or _FOREIGN.search(_name_of(node))):
-            edges = nodes.edges(node)
-            inputs = [self._tensor_behind(step, output) for step, output in edges if step is not None]
-            if all(found is not None for found in inputs) and tensor.output_nr == 0:
-                self._declare_afterwards(node, tensor, inputs, [step is not None for step, _ in edges])
-        ref.step = nodes.step_of(node)
-
-    def _tensor_behind(self, step: Step, output: int) -> Any:
-        if step.leaf is not None:
-            return step.leaf()
-        for ref in reversed(self._rec.lifetimes.computed):
-            tensor = ref() if ref.step is step else None
-            if tensor is not None and tensor.output_nr == output:
-                return tensor
-        return None
-
-    def _declare_afterwards(self, node: Any, output: Any, inputs: list[Any], needed: list[bool]) -> None:
-        cls = getattr(node, "_forward_cls", None)
-        name = (
-            cls.__name__
-            if cls
-            else _name_of(node).removeprefix("torch::autograd::CppNode<").removesuffix(">")
-        )
-        forward = self._open(cls, name, inputs)
-        forward.obscure("its forward ran out of sight")
-        positions = iter(range(len(inputs)))
-        self._close(forward, [output], node, [next(positions) if present else None for present in needed])
-
     def _begin(self, cls: Any, original: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Forward:
         rec = self._rec
         rec.aliases.compare(rec.sites.here)
@@ -141,8 +104,8 @@ class Functions:
         for tensor in inputs:
             ref = self._tensors.ref(physical(tensor))
             if ref.step is None and tensor.requires_grad and not tensor.is_leaf:
-                self.adopt(physical(tensor), ref)
-        forward = self._open(cls, cls.__name__, inputs)
+                adopt(rec, physical(tensor), ref)
+        forward = self.open(cls, cls.__name__, inputs)
         forward.transformed = torch._C._are_functorch_transforms_active()
         if cls.__name__ == "CheckpointFunction":
             forward.region = Region(forward.id)
@@ -156,7 +119,7 @@ class Functions:
         rec.local.forward = forward
         return forward
 
-    def _open(self, cls: Any, name: str, inputs: list[Any]) -> Forward:
+    def open(self, cls: Any, name: str, inputs: list[Any]) -> Forward:
         rec = self._rec
         site = rec.sites.here()
         described = [self._tensors.describe(tensor) for tensor in inputs]
@@ -203,13 +166,13 @@ class Functions:
                 opaque.call.finish(result)
             else:
                 opaque.call = None
-        self._close(forward, outputs, ctx, list(range(len(forward.inputs))))
+        self.close(forward, outputs, ctx, list(range(len(forward.inputs))))
         if forward.outer is not None:
             forward.outer.step.deps.append(forward.step)
             forward.outer.computed |= forward.computed
             forward.outer.obscure(forward.reason)
 
-    def _close(self, forward: Forward, outputs: list[Any], ctx: Any, edges: list[int | None]) -> None:
+    def close(self, forward: Forward, outputs: list[Any], ctx: Any, edges: list[int | None]) -> None:
         rec, step = self._rec, forward.step
         described = [self._tensors.describe(tensor) for tensor in outputs]
         refs = [ref for ref, _ in described]
@@ -270,10 +233,6 @@ class Functions:
         for ref in refs:
             if not ref.storage.leaf and (ref.base is None or ref.storage.made > forward.id):
                 ref.storage.step = weakref.ref(step)
-
-
-def _name_of(node: Any) -> str:
-    return type(node).__name__ if isinstance(node, FunctionNode) else str(node.name())
 
 
 def intercept_apply(patches: Patches, running: list["Recording"]) -> None:

@@ -147,6 +147,7 @@ class Nodes:
             for ref in outputs:
                 ref.step = step
             self._rec.lifetimes.computed += outputs
+            self._rec.cuts.handed_over.clear()
         if step.saved:
             extras += f',"saved":[{",".join([_saved_text(saved) for saved in step.saved])}]'
         if step.leaf is not None:

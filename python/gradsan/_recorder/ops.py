@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradsan._recorder import snapshots
-from gradsan._recorder.calls import Call, keep_results, relevant_step
+from gradsan._recorder.adoption import adopt
+from gradsan._recorder.calls import Call, keep_results, obscure_if_complex, relevant_step
 from gradsan._recorder.mode import Mode
 from gradsan._recorder.plans import DETACH, IGNORED, LIFT, SCALAR, Plan, make_plan, tensors_in
 from gradsan._recorder.tensors import COMPUTED, REQUIRES_GRAD, Tensor
@@ -175,6 +176,7 @@ class Ops(Mode):
         step = None
         if call.tracked or call.written or (from_cut and reads) or rec.local.forward is not None:
             opaque = not plan.known or (plan.random and plan.mixes_in_noise(args, kwargs))
+            opaque = opaque or (tensors.any_complex and any(r.layout.dtype.is_complex for r in call.written))
             step = relevant_step(rec, call, from_cut and reads, opaque)
         if step is not None and step.opaque is not None and call.tracked:
             call.edges = [rec.nodes.edge_of(tensor, ref) for tensor, ref in zip(operands, call.operands)]
@@ -200,7 +202,7 @@ class Ops(Mode):
             if ref.trail is not None or storage.trail is not None:
                 from_cut = True
             if ref.step is None and ref.flags == COMPUTED and call.grad and storage.id:
-                rec.functions.adopt(tensor, ref)
+                adopt(rec, tensor, ref)
             if storage.alias is not None:
                 rec.aliases.compare_one(storage, rec.sites.here)
         self.last_viewed = texts[:1] if call.plan.view else []
@@ -217,6 +219,8 @@ class Ops(Mode):
             if local.no_grad_site:
                 self._put(f'{{"e":"no_grad","site":{local.no_grad_site}}}')
                 local.no_grad_site = 0
+        if call.step is not None and self._tensors.any_complex:
+            obscure_if_complex(rec, call, call.step)
         if call.step is not None and rec.checks.keeping:
             extras += keep_results(rec, call, call.step, results)
         self._put(

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradsan._recorder import numerics
+from gradsan._recorder.adoption import adopt
 from gradsan._recorder.nodes import Edge, grad_fn_of
 from gradsan._recorder.patches import Function, Patches
 from gradsan._recorder.runs import Pass
@@ -117,6 +118,8 @@ class Passes:
         rec, tensors = self._rec, self._tensors
         rec.aliases.compare(rec.sites.here)
         parent = rec.runs.current
+        if rec.local.forward is not None:
+            rec.local.forward.obscure("it runs a backward pass of its own")
         roots = [root for root in request.roots if isinstance(root, Tensor)]
         edges = [self._edge(root, request) for root in request.roots]
         checked, steps = rec.checks.begin_pass([s for s, _ in edges if s], parent and parent.checked)
@@ -172,7 +175,7 @@ class Passes:
             return None, 0
         ref = self._tensors.ref(root)
         if ref.step is None and not root.is_leaf:
-            rec.functions.adopt(root, ref)
+            adopt(rec, root, ref)
         node = grad_fn_of(root)
         if node is None and root.is_leaf and root.layout == torch.strided:
             with torch.enable_grad():

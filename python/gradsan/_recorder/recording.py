@@ -216,6 +216,7 @@ class Recording:
         self.tensors.release()
         self.aliases.release()
         self.runs.release()
+        self.cuts.handed_over.clear()
         if self.probes is not None and not self.forked:
             probes, self.probes = self.probes, None
             try:

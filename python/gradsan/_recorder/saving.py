@@ -88,6 +88,9 @@ class Saving:
                 found += [self._operand(name, call, i) for i in range(1, len(call.operands))][:1]
                 continue
             if isinstance(value, Tensor):
+                # A Python number is saved as a tensor that nothing else can reach.
+                if id(value) not in self._tensors.refs and not self._tensors.known_storage(value):
+                    continue
                 found.append(self._saved(name, value, call.outputs or call.written))
             elif value:
                 found += [self._saved(name, item, call.outputs) for item in value if item is not None]

@@ -104,7 +104,7 @@ class Step:
 
     def keep(self, moment: int, ref: Ref, keys: str = BEFORE, whole: bool = False) -> None:
         storage = ref.storage
-        if storage.id:
+        if storage.id and not ref.layout.dtype.is_complex:
             begin, end = (0, storage.nbytes()) if whole else ref.extent
             self.kept.append((moment, snapshots.take(storage, begin, end), begin, end, keys))
 

@@ -108,7 +108,6 @@ class Ref(weakref.ref[Any]):
     declared: bool  # by a `parameter` event
 
 
-
 def physical(tensor: Any) -> Any:
     """The tensor inside the wrappers of torch.func."""
     while is_wrapped(tensor):
@@ -134,6 +133,7 @@ class Tensors:
         self.partly_viewed: dict[int, Storage] = {}
         self.dead_refs: list[Ref] = []
         self.dead_storages: list[int] = []
+        self.any_complex = False
         self.bytes_made = 0  # by all ops so far
         self.transform = 0  # the outermost torch.func.grad or vjp that is running
         self._layouts: dict[tuple[Any, ...], Layout] = {}
@@ -266,6 +266,7 @@ class Tensors:
         dtype, sizes, strides = key[0], tuple(key[1]), key[2]
         elements = 0 if 0 in sizes else 1 + sum((size - 1) * stride for size, stride in zip(sizes, strides))
         floating = dtype.is_floating_point or dtype.is_complex
+        self.any_complex = self.any_complex or dtype.is_complex
         number = len(self._layouts) + 1
         device = {} if key[3] is True else {"device": str(key[3])}
         self._writer.event("layout", id=number, dtype=name, sizes=sizes, strides=strides, **device)

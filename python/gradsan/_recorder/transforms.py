@@ -43,7 +43,7 @@ class Transforms:
         self._rec = recording
         self._tensors = recording.tensors
         self.batched = 0  # the depth of vmap
-        self._depth = 0  # of grad and vjp
+        self._levels: set[int] = set()  # of grad and vjp
         self._next_transform = itertools.count(1).__next__
         self._grad_was_on = True
         self._last_number = 0
@@ -51,7 +51,8 @@ class Transforms:
 
     def install(self, patches: Patches) -> None:
         patches.wrap(vmap_module, "_flat_vmap", self._vmap)
-        patches.wrap(eager_transforms, "grad_increment_nesting", self._level)
+        patches.wrap(eager_transforms, "_grad_increment_nesting", self._enter_level)
+        patches.wrap(eager_transforms, "_grad_decrement_nesting", self._leave_level)
         patches.wrap(eager_transforms, "_wrap_tensor_for_grad", self._wrap_input)
         patches.wrap(eager_transforms, "_create_differentiable", self._create_differentiable)
 
@@ -158,26 +159,25 @@ class Transforms:
             if viewed is None and ref.base is not None and ref.base is not ref:
                 ref.base.virtual = Virtual(transform, COMPUTED, 0, step, output)
 
-    @contextlib.contextmanager
-    def _level(self, enter: Function) -> Iterator[Any]:
-        rec = self._rec
-        watched = rec.observe(self._enter_level)
-        try:
-            with enter() as level:
-                yield level
-        finally:
-            if watched:
-                rec.settle()
-                self._depth -= 1
-                self._tensors.transform *= bool(self._depth)
+    def _enter_level(self, enter: Function) -> int:
+        level: int = enter()
+        self._rec.observe(self._note_level, level)
+        return level
 
-    def _enter_level(self) -> bool:
-        if not self._depth:
+    def _note_level(self, level: int) -> None:
+        if not self._levels:
             self._tensors.transform = self._next_transform()
             self._grad_was_on = torch.is_grad_enabled()
             self._last_number = _sequence_number()
-        self._depth += 1
-        return True
+        self._levels.add(level)
+
+    def _leave_level(self, leave: Function) -> int:
+        self._rec.settle()
+        level: int = leave()
+        self._levels.discard(level)
+        if not self._levels:
+            self._tensors.transform = 0
+        return level
 
     def _wrap_input(self, wrap: Function, value: Any, level: int) -> Any:
         """Gives each argument a tensor of its own, since the function may use the same one as a constant too."""
