@@ -1,53 +1,8 @@
 #include "analyzers/state/exposure.hpp"
 
-#include <fmt/core.h>
-
 #include <algorithm>
-#include <cmath>
-
-#include "analyzers/state/rounding.hpp"
 
 namespace gradsan::state {
-
-using Return = Place::Return;
-
-ProbeVerdict judge(const trace::EscapeProbe& probe) {
-  if (!probe.failed.empty()) return {Return::undecided, probe.failed};
-  if (probe.controls.empty() || probe.steps.empty()) return {Return::undecided, "the probe measured nothing"};
-  const double control = probe.controls[0];
-  if (!std::isfinite(control)) return {Return::undecided, "the loss is not finite"};
-  const auto is_control = [&](double loss) { return loss == control; };
-  if (!std::ranges::all_of(probe.controls, is_control)) {
-    return {Return::undecided, "the loss differs between two runs that change nothing"};
-  }
-  if (std::ranges::all_of(probe.losses, is_control)) return {Return::none, ""};
-
-  // A value that cancels, as the shift in a softmax does, still rounds the loss at its own size.
-  const double unit = rounding_unit(probe.dtype);
-  const double noise = (unit > 1e-4 ? 2 : 16) * unit * std::max(std::abs(control), probe.scale);
-  std::vector<double> slopes;
-  bool above_noise = false;
-  for (std::size_t i = 0; i + 1 < probe.steps.size(); i += 2) {
-    const double width = probe.steps[i] - probe.steps[i + 1];
-    const double change = probe.losses[i] - probe.losses[i + 1];
-    if (!std::isfinite(change) || !(width > 0)) continue;
-    const double slope = change / width;
-    const double error = 4 * unit * std::abs(control) / width;
-    if (above_noise && change != 0 &&
-        std::abs(slope - slopes.back()) <=
-            0.25 * std::abs(slopes.back()) + std::min(error, std::abs(slope))) {
-      return {
-          Return::returns,
-          fmt::format("Nudging the value by {:.2g} in a fork of the program moved the loss by {:.3g}, and "
-                      "in proportion for a smaller nudge.",
-                      probe.steps[i - 2], slopes.back() * probe.steps[i - 2])};
-    }
-    above_noise = std::abs(change) > noise;
-    slopes.push_back(slope);
-  }
-  if (slopes.size() < 2) return {Return::undecided, "too few of the probe's forks gave a finite loss"};
-  return {Return::none, ""};
-}
 
 const std::map<std::uint32_t, Id>& Exposure::open_escapes() {
   if (std::exchange(epoch_, live_.epoch) != live_.epoch) {

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsan import _bound_early
-from gradsan._probes.tensors import unobserved
+from gradsan._probes.tensors import nodes_below, unobserved
 from gradsan._recorder.recording import Recording
 
 _NUDGE = 0.05  # shows in bfloat16 too
@@ -169,13 +169,7 @@ def _same(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 def _walk(loss: Any) -> tuple[list[Any], bool]:
     """The leaves below `loss`, and whether a reentrant checkpoint hides more."""
-    nodes = [loss.grad_fn] if loss.grad_fn is not None else []
-    seen = set(nodes)
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
+    nodes = nodes_below([loss.grad_fn])
     leaves = [node.variable for node in nodes if type(node).__name__ == "AccumulateGrad"]
     return leaves, any(type(node).__name__ == "CheckpointFunctionBackward" for node in nodes)
 

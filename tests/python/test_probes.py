@@ -136,6 +136,58 @@ def test_a_value_that_does_not_change_the_loss_is_verified(term):
     assert report.passed, report
 
 
+def above_the_mean(errors):
+    return errors[errors > errors.mean().item()].mean()
+
+
+def hardest_quarter(errors):
+    return errors[errors.data.numpy().argsort()[-len(errors) // 4 :]].mean()
+
+
+def weighted_by_rank(errors):
+    return (errors * torch.from_numpy(errors.data.numpy().argsort().argsort() / len(errors))).mean()
+
+
+def under_autocast(errors):
+    with torch.autocast("cpu"):
+        return ((errors.view(-1, 10) * errors.std().item()) @ torch.ones(10, 3)).float().square().mean()
+
+
+def in_bfloat16(errors):
+    return errors.mean().bfloat16() + 0.5 * errors.std().item()
+
+
+def a_small_share(errors):
+    return errors.mean() + 1e-3 * errors.data.numpy().mean()
+
+
+@pytest.mark.parametrize("size", [500, 20_000])
+@pytest.mark.parametrize(
+    ("loss_of", "returns"),
+    [
+        (above_the_mean, 0),
+        (hardest_quarter, 0),
+        (weighted_by_rank, 0),
+        (under_autocast, 1),
+        (in_bfloat16, 1),
+        (a_small_share, 1),
+    ],
+)
+def test_many_small_jumps_are_told_from_a_rounded_slope(loss_of, returns, size):
+    weight = torch.randn(size, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with gradsan.watch(show=False) as report:
+        loss_of(weight.square()).backward()
+    assert [finding.rule for finding in report.findings] == ["graph-break"] * returns, report
+
+
+def test_jumps_in_half_precision_are_unchecked():
+    weight = torch.randn(20_000, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    with gradsan.watch(show=False) as report:
+        above_the_mean(weight.square().bfloat16().float()).backward()
+    assert not report.findings
+    assert ["half precision" in place.reason for place in report.coverage.unchecked] == [True]
+
+
 def test_logging_is_followed_past_data_loader_workers_and_files(tmp_path):
     weight = torch.ones(2, requires_grad=True)
     loader = DataLoader(torch.randn(4, 2), batch_size=2, num_workers=1)
@@ -263,13 +315,20 @@ def test_an_op_for_triangular_matrices_is_judged_among_them(size):
     assert gradsan.check(lambda x: torch.cholesky_solve(torch.ones(3, 1), x.tril() + torch.eye(3)), x).passed
 
 
-def test_an_op_for_log_probabilities_is_judged_among_them():
-    def loss(x):
-        return nn.functional.ctc_loss(x, torch.tensor([[1, 2], [3, 3]]), [6, 5], [2, 2])
+def test_a_backward_for_log_probabilities_is_judged_among_them():
+    class FirstClass(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, log_probs):
+            ctx.save_for_backward(log_probs)
+            return torch.from_numpy(-log_probs.detach().numpy()[:, 0])
 
-    logits = torch.randn(6, 2, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
-    assert gradsan.check(lambda x: loss(x.log_softmax(-1)), logits).passed
-    assert gradsan.check(loss, logits).findings  # PyTorch's gradient is wrong without the log_softmax
+        @staticmethod
+        def backward(ctx, grad):  # by the logits, as in many CTC kernels
+            return grad[:, None] * (ctx.saved_tensors[0].exp() - torch.eye(4)[0])
+
+    logits = torch.randn(6, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    assert gradsan.check(lambda x: FirstClass.apply(x.log_softmax(-1)), logits).passed
+    assert gradsan.check(FirstClass.apply, logits).findings
 
 
 def test_a_matrix_that_is_symmetric_by_chance_hides_no_transpose():

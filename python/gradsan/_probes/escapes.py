@@ -5,28 +5,27 @@ same stretch again with the value nudged, and tell the loss that they arrive at.
 """
 
 import math
-import os
 import random
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from types import FrameType
 from typing import Any
 
 import torch
 
-from gradsan._probes import nudge, stand_ins
+from gradsan._probes import nudge
 from gradsan._probes.fork import Probe, ProbeFailed, Snapshot, take_snapshot
-from gradsan._probes.tensors import dtype_name, number, physical, require_cpu, unobserved
+from gradsan._probes.outcome import Outcome, call_stack, outcome_of
+from gradsan._probes.tensors import dtype_name, nodes_below, physical, require_cpu
 
 # Relative to the value. A large step rises above rounding, and a small one stays on its side of a branch.
-_STEPS = (3e-2, 4e-3, 5e-4)
+# Past the third, they go on only while the loss still moves clearly.
+_STEPS = (3e-2, 4e-3, 5e-4, 6e-5, 8e-6)
+_HALF_PRECISION_STEPS = (0.25, 0.0625, 0.015625)
 # Each one can come to hold a copy of the program's memory. Later sites share the last.
 _MOST_SNAPSHOTS = 4
 _LONGEST_STRETCH_SECONDS = 60.0
-_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 @dataclass(frozen=True)
@@ -35,13 +34,6 @@ class _Request:
     nudged: frozenset[int]
     step: float
     last_pass: int
-
-
-@dataclass(frozen=True)
-class _Outcome:
-    loss: float
-    stack: int  # of the backward call
-    same_data: bool
 
 
 @dataclass
@@ -62,6 +54,7 @@ class _Site:
     start: _Start | None = None
     failure: str | None = None
     probed: bool = False
+    dtype: Any = None
 
 
 class EscapeProbes:
@@ -84,7 +77,7 @@ class EscapeProbes:
         if self._inside is not None:
             return self._inside.nudged(value)
         if site in self._pending:
-            self._pending[site].stacks.add(_call_stack())
+            self._pending[site].stacks.add(call_stack())
         return value
 
     def backward(self, roots: Sequence[Any], create: bool, checked: bool) -> None:
@@ -130,7 +123,7 @@ class EscapeProbes:
         return visits & (visits + 1) == 0 or site in self._overdue  # before passes 1, 2, 4, 8, ...
 
     def _begin(self, escape: int, site: int, tensor: Any, value: Any) -> None:
-        pending = self._pending[site] = _Site(escape)
+        pending = self._pending[site] = _Site(escape, dtype=tensor.dtype)
         try:
             require_cpu([tensor])
             if not nudge.can_nudge(value):
@@ -165,7 +158,7 @@ class EscapeProbes:
                     "controls": [],
                     "steps": [],
                     "losses": [],
-                    "dtype": dtype_name(roots[0].dtype),
+                    "dtype": dtype_name(_precision(roots[0].dtype, site.dtype)),
                     "scale": site.scale,
                     **results.get(site.first_escape, {"failed": site.failure}),
                 }
@@ -177,9 +170,11 @@ class _Experiment:
 
     def __init__(self, sites: list[_Site], last_pass: int, roots: Sequence[Any]) -> None:
         self._sites, self._last_pass = sites, last_pass
-        self._real = _outcome(roots)
+        self._real = outcome_of(roots)
+        half = any(dtype.itemsize <= 2 for dtype in {site.dtype for site in sites} | _dtypes_below(roots))
+        self._steps = _HALF_PRECISION_STEPS if half else _STEPS
         self._now = time.process_time()
-        self._answers: dict[tuple[int, _Request, int], float | ProbeFailed] = {}
+        self._answers: dict[tuple[int, _Request, int], Outcome | ProbeFailed] = {}
 
     def run(self) -> dict[int, dict[str, Any]]:
         """The measurements for each site's first escape."""
@@ -187,7 +182,9 @@ class _Experiment:
         for position, site in enumerate(self._sites):
             try:
                 if (loss := self._unchanged_loss(self._sites[position:])) is not None:
-                    return results | {s.first_escape: _no_effect(s, loss) for s in self._sites[position:]}
+                    return results | {
+                        s.first_escape: self._no_effect(s, loss) for s in self._sites[position:]
+                    }
             except ProbeFailed:
                 pass  # the fault may be another site's
             try:
@@ -197,7 +194,7 @@ class _Experiment:
         return results
 
     def _unchanged_loss(self, sites: list[_Site]) -> float | None:
-        loss = self._loss(sites, _STEPS[0])
+        loss = self._loss(sites, self._steps[0])
         # The program's own loss may be rounded differently, because it has more threads.
         return loss if loss == self._real.loss or loss == self._loss(sites, 0.0) else None
 
@@ -206,19 +203,34 @@ class _Experiment:
         steps: list[float] = []
         losses: list[float] = []
         failure = None
-        for step in _STEPS:
+        for position, step in enumerate(self._steps):
+            if position >= 3 and not (losses and _has_moved(control, losses[-2:])):
+                break
             try:
-                if (up := self._loss([site], step)) == control and step == _STEPS[0]:
-                    return _no_effect(site, control)
+                if (up := self._loss([site], step)) == control and position == 0:
+                    return self._no_effect(site, control)
                 losses += [up, self._loss([site], -step)]
                 steps += [step * site.scale, -step * site.scale]
             except ProbeFailed as error:
                 failure = error
         if failure and not steps:
             raise failure
+        if self._steps is _HALF_PRECISION_STEPS and self._always_chooses_otherwise(site):
+            raise ProbeFailed("it changes a mask or an index, and half precision hides what else it does")
         return {"controls": [control, self._loss([site], 0.0, repeat=1)], "steps": steps, "losses": losses}
 
+    def _always_chooses_otherwise(self, site: _Site) -> bool:
+        """Steps that are large enough for half precision cannot tell many small jumps from a slope."""
+        control, *finest = (self._outcome([site], sign * self._steps[-1]).choices for sign in (0, 1, -1))
+        return control not in finest
+
+    def _no_effect(self, site: _Site, loss: float) -> dict[str, Any]:
+        return {"controls": [loss], "steps": [self._steps[0] * site.scale], "losses": [loss]}
+
     def _loss(self, sites: list[_Site], step: float, repeat: int = 0) -> float:
+        return self._outcome(sites, step, repeat).loss
+
+    def _outcome(self, sites: list[_Site], step: float, repeat: int = 0) -> Outcome:
         start = sites[0].start
         assert start is not None
         request = _Request(
@@ -237,14 +249,14 @@ class _Experiment:
             raise answer
         return answer
 
-    def _ask(self, start: _Start, request: _Request) -> float:
+    def _ask(self, start: _Start, request: _Request) -> Outcome:
         stretch = self._now - start.cpu_time
-        outcome: _Outcome = start.snapshot.ask(request, seconds=20 + 10 * stretch)
+        outcome: Outcome = start.snapshot.ask(request, seconds=20 + 10 * stretch)
         if outcome.stack != self._real.stack:
             raise ProbeFailed("in a probe, the program reached another backward pass")
         if not request.step and outcome.same_data and not _is_close(outcome.loss, self._real.loss):
             raise ProbeFailed("a probe that changes nothing does not arrive at the program's loss")
-        return outcome.loss
+        return outcome
 
 
 class _Inside:
@@ -257,7 +269,7 @@ class _Inside:
         self._met = False
 
     def nudged(self, value: Any) -> Any:
-        stack = _call_stack()
+        stack = call_stack()
         if stack not in self._request.copied:
             return value
         chosen = stack in self._request.nudged
@@ -269,11 +281,28 @@ class _Inside:
             return
         if self._request.nudged and not self._met:
             self.probe.give_up("in a probe, the program did not reach this line")
-        self.probe.answer(_outcome(roots))
+        self.probe.answer(outcome_of(roots))
 
 
-def _no_effect(site: _Site, loss: float) -> dict[str, Any]:
-    return {"controls": [loss], "steps": [_STEPS[0] * site.scale], "losses": [loss]}
+def _dtypes_below(roots: Sequence[Any]) -> set[Any]:
+    """Those of the graph's tensors. Under autocast, a float32 loss still moves in steps of bfloat16."""
+    nodes = nodes_below([physical(root).grad_fn for root in roots])
+    return {root.dtype for root in roots} | {
+        output.dtype
+        for node in nodes
+        if type(node).__name__ == "ToCopyBackward0"
+        for output in node._input_metadata
+    }
+
+
+def _precision(loss: Any, value: Any) -> Any:
+    """NumPy widens a loss to float64, which makes it no more precise than the value."""
+    return loss if loss != torch.float64 or value == torch.float64 else torch.float32
+
+
+def _has_moved(control: float, losses: Sequence[float]) -> bool:
+    """On both sides, and by enough that a smaller step would still show in float32."""
+    return all(abs(loss - control) > 1e-6 * abs(control) for loss in losses)
 
 
 def _is_close(a: float, b: float) -> bool:
@@ -283,26 +312,3 @@ def _is_close(a: float, b: float) -> bool:
 
 def _stacks(sites: list[_Site]) -> frozenset[int]:
     return frozenset(stack for site in sites for stack in site.stacks)
-
-
-def _call_stack() -> int:
-    """Names the current place alike in the program and its forks, which number their sites apart."""
-    places = []
-    frame: FrameType | None = sys._getframe()
-    while frame is not None:
-        if not frame.f_code.co_filename.startswith(_PACKAGE):
-            places.append((frame.f_code.co_filename, frame.f_lineno))
-        frame = frame.f_back
-    return hash(tuple(places))
-
-
-def _outcome(roots: Sequence[Any]) -> _Outcome:
-    """Leaves the seeds out: computing one in NumPy and handing it to `backward` loses no gradient."""
-    loss = 0.0
-    with unobserved():
-        for root in map(physical, roots):
-            values = (root.abs() if root.numel() > 1 or root.is_complex() else root).double().flatten()
-            # Uneven weights, so that outputs with a fixed sum still show a change.
-            weights = 1 + 0.5 * torch.arange(len(values), dtype=torch.float64, device="cpu").sin()
-            loss += number(values @ weights)
-    return _Outcome(loss, _call_stack(), not stand_ins.batch_replaced)

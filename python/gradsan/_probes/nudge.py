@@ -5,6 +5,9 @@ import random
 import sys
 from typing import Any
 
+# The directions' mean. Without one, their effect on a mean of many elements would average out.
+_DRIFT = 0.5
+
 
 def size_of(value: Any) -> float:
     """The root mean square of the finite elements, or 1 where that is 0."""
@@ -37,12 +40,13 @@ def _flatten(value: Any) -> list[float]:
 def _nudged_list(value: Any, step: float, directions: random.Random, all_zero: bool) -> Any:
     if isinstance(value, list):
         return [_nudged_list(item, step, directions, all_zero) for item in value]
-    return value + step * directions.gauss(0, 1) * (1.0 if all_zero else value)
+    return value + step * directions.gauss(_DRIFT, 1) * (1.0 if all_zero else value)
 
 
 def _nudged_array(value: Any, step: float, directions: random.Random) -> Any:
     numpy = sys.modules["numpy"]
     noise = numpy.random.default_rng(directions.getrandbits(64)).standard_normal(value.shape)
+    noise = noise + _DRIFT
     with numpy.errstate(all="ignore"):
         if value.ndim and value.size > 1 and (value >= 0).all() and numpy.allclose(value.sum(-1), 1):
             # Probabilities must still sum to 1, or samplers reject them.

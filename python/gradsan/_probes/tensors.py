@@ -26,6 +26,17 @@ def physical(tensor: Any) -> Any:
     return tensor
 
 
+def nodes_below(roots: Iterable[Any]) -> list[Any]:
+    nodes = [node for node in roots if node is not None]
+    seen = set(nodes)
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    return nodes
+
+
 def number(tensor: Any) -> float:
     return float(torch._C.TensorBase.item(tensor))
 
