@@ -75,7 +75,8 @@ class Dot {
     std::string option = fmt::format("-T{}", format);
     // A higher resolution keeps small text sharp on today's screens.
     std::string resolution = "-Gdpi=144";
-    const std::array<char*, 4> arguments{program.data(), option.data(), format == "png" ? resolution.data() : nullptr, nullptr};
+    const std::array<char*, 4> arguments{program.data(), option.data(),
+                                         format == "png" ? resolution.data() : nullptr, nullptr};
     const pid_t parent = getpid();
     pid_ = fork();
     if (pid_ < 0) fail_to_run(errno);

@@ -46,7 +46,7 @@ class Historian final : public trace::Listener {
       functions_.back().calls_modules = true;
     if (op.no_grad && !op.written.empty() && functions_.empty()) entry.vertex.detail = "under no_grad";
     entry.filler = def.name.ends_with("_like") || def.name.starts_with("new_");
-if (!entry.filler) read_operands(entry, op);
+    if (!entry.filler) read_operands(entry, op);
     const Index index = add(std::move(entry), op.id, op.out);
     for (const std::size_t position : op.written) note_write(index, op.in[position], !op.no_grad);
   }
@@ -129,8 +129,8 @@ if (!entry.filler) read_operands(entry, op);
 
   void on(const trace::Parameter& parameter) override {
     if (done_) return;
- at(leaf(parameter.t)).vertex.site = parameter.site;
- note_site(parameter.site);
+    at(leaf(parameter.t)).vertex.site = parameter.site;
+    note_site(parameter.site);
   }
 
   void on(const trace::Backward& pass) override {
@@ -139,7 +139,8 @@ if (!entry.filler) read_operands(entry, op);
     if (done_) return;
     const bool wanted = destination_.pass != 0
                             ? pass.id == destination_.pass
-                            : !pass.create && passes_.empty() && last_moment_ >= destination_.moment && destination_.line == nullptr;
+                            : !pass.create && passes_.empty() && last_moment_ >= destination_.moment &&
+                                  destination_.line == nullptr;
     if (wanted && history_.pass == 0) {
       history_.pass = pass.id;
       history_.after_pass = after_pass_;
@@ -225,7 +226,9 @@ if (!entry.filler) read_operands(entry, op);
     }
     // The call that raised was never recorded, so the op before it is the nearest thing that was.
     const auto latest = history_.by_moment.find(last_moment_);
-    if (latest != history_.by_moment.end() && (entry.operands.empty() || tables_.sites[at(latest->second).vertex.site].line == tables_.sites[error.site].line)) {
+    if (latest != history_.by_moment.end() &&
+        (entry.operands.empty() ||
+         tables_.sites[at(latest->second).vertex.site].line == tables_.sites[error.site].line)) {
       entry.operands.push_back({latest->second, EdgeKind::related});
     }
     add(std::move(entry), 0);
@@ -241,13 +244,14 @@ if (!entry.filler) read_operands(entry, op);
   bool in_destination() const { return history_.pass != 0 && history_.backward == none; }
 
   void note_site(Id site) {
-    if (destination_.line != nullptr && on_line(tables_, site, *destination_.line)) destination_.line = nullptr;
+    if (destination_.line != nullptr && on_line(tables_, site, *destination_.line))
+      destination_.line = nullptr;
   }
 
   Index add(Entry entry, Id moment, std::span<const TensorRef> results = {}) {
     const Index index = history_.entries.size();
     note_site(entry.vertex.site);
-entry.after_pass = after_pass_;
+    entry.after_pass = after_pass_;
     entry.inside_pass = passes_.empty() ? 0 : passes_.front().id;
     entry.in_function = !functions_.empty();
     for (const TensorRef& result : results) {
@@ -342,7 +346,7 @@ entry.after_pass = after_pass_;
       const bool tracked = functions_.empty() ? tensor.requires_grad() && !op.no_grad : floating(tensor);
       std::optional<EdgeKind> kind;
       if (differentiable && op.no_grad && tensor.requires_grad() && functions_.empty()) kind = EdgeKind::cut;
- if (entry.vertex.kind == Kind::view) kind = EdgeKind::alias;
+      if (entry.vertex.kind == Kind::view) kind = EdgeKind::alias;
       if (std::ranges::find(op.written, i) != op.written.end()) kind = EdgeKind::write;
       read(entry, tensor, differentiable && tracked, kind);
     }

@@ -25,7 +25,7 @@ struct Entry {
   // The last training pass that had ended, or 0. A pass that builds a graph belongs to the one after it.
   Id after_pass = 0;
   std::vector<Id> written_storages;
-bool filler = false; // takes only a shape from its operand
+  bool filler = false;  // takes only a shape from its operand
   bool in_function = false;
   bool raised = false;
 };
@@ -45,16 +45,18 @@ struct History {
 struct Destination {
   Id pass = 0;
   Id moment = 0;
-  const Location* line = nullptr; // if set, the pass must also come after this line has run
+  const Location* line = nullptr;  // if set, the pass must also come after this line has run
 };
 
 inline bool on_line(const trace::Tables& tables, Id site, const Location& where) {
-  return where.line > 0 && tables.sites[site].line == where.line && tables.files[tables.sites[site].file].path == where.file;
+  return where.line > 0 && tables.sites[site].line == where.line &&
+         tables.files[tables.sites[site].file].path == where.file;
 }
 
 History read_history(const std::filesystem::path& trace, trace::Tables& tables, Destination destination);
 
 // Sets the scope of each entry that is `drawn`, and returns the scopes.
-std::vector<Scope> assign_scopes(History& history, const trace::Tables& tables, const std::vector<bool>& drawn);
+std::vector<Scope> assign_scopes(History& history, const trace::Tables& tables,
+                                 const std::vector<bool>& drawn);
 
 }  // namespace gradsan::graph

@@ -30,7 +30,7 @@ class Marker {
     guilty = first_real_cut(guilty);
     mark(guilty, Role::guilty, finding_.label);
     // They are told in the order of the run, so of two on the line of `backward` the last is this pass.
-for (const Related& related : std::views::reverse(finding_.related)) {
+    for (const Related& related : std::views::reverse(finding_.related)) {
       Index index = among_named(related.where, guilty);
       if (index == none) index = search(related.where, guilty, must_show);
       if (index != none) mark(index, Role::related, related.message);
@@ -73,8 +73,8 @@ for (const Related& related : std::views::reverse(finding_.related)) {
     return found == named_.end() ? none : *found;
   }
 
-  // The entry that best stands for a place: a pass, a step or a parameter and not the ops that make it, then one
-  // of this pass, with the same span, and the outermost call there.
+  // The entry that best stands for a place: a pass, a step or a parameter and not the ops that make it, then
+  // one of this pass, with the same span, and the outermost call there.
   Index search(const Location& where, Index except, bool in_any_pass) const {
     if (except != none && on_line(except, where) && same_span(except, where)) return none;
     Index best = none;
@@ -88,9 +88,10 @@ for (const Related& related : std::views::reverse(finding_.related)) {
         in_first_run = false;
         continue;
       }
-      const std::tuple rank(index == history_.backward,
-                            entry.raised && finding_.explains_failure && except == none, (entry.vertex.kind == Kind::event && !entry.raised) || entry.vertex.kind == Kind::parameter, current,
-                            same_span(index, where));
+      const std::tuple rank(
+          index == history_.backward, entry.raised && finding_.explains_failure && except == none,
+          (entry.vertex.kind == Kind::event && !entry.raised) || entry.vertex.kind == Kind::parameter,
+          current, same_span(index, where));
       const bool follows = entry.after_pass < history_.after_pass || in_first_run;
       if (best == none || rank > best_rank || (rank == best_rank && follows && entry.inside_pass == 0)) {
         best = index;
@@ -127,7 +128,9 @@ for (const Related& related : std::views::reverse(finding_.related)) {
     if (entries_[guilty].vertex.kind != Kind::cut) return guilty;
     for (Index index = guilty; index < std::min(history_.backward, entries_.size()); ++index) {
       const Entry& entry = entries_[index];
-      if (entry.vertex.kind != Kind::cut || entry.vertex.site != entries_[guilty].vertex.site || entry.operands[0].kind != EdgeKind::cut) continue;
+      if (entry.vertex.kind != Kind::cut || entry.vertex.site != entries_[guilty].vertex.site ||
+          entry.operands[0].kind != EdgeKind::cut)
+        continue;
       std::erase(named_, guilty);
       return index;
     }
@@ -141,7 +144,8 @@ for (const Related& related : std::views::reverse(finding_.related)) {
     std::vector<Index> hit;
     for (Index index = writer + 1; index < history_.backward; ++index) {
       const Entry& entry = entries_[index];
-      if (entry.vertex.kind == Kind::saved && entry.vertex.saved[0].changed && std::ranges::count(storages, entry.vertex.saved[0].storage) > 0 &&
+      if (entry.vertex.kind == Kind::saved && entry.vertex.saved[0].changed &&
+          std::ranges::count(storages, entry.vertex.saved[0].storage) > 0 &&
           entry.operands[0].from <= writer) {
         hit.push_back(index);
       }

@@ -17,7 +17,7 @@ Destination destination_of(std::span<const Finding> findings, const PassRequest&
   if (finding.pass != 0) return {finding.pass, 0};
   if (finding.explains_failure) return {0, std::numeric_limits<Id>::max()};
   if (finding.moments.empty()) return {0, 0, &finding.where};
- return {0, finding.moments[0]};
+  return {0, finding.moments[0]};
 }
 
 bool belongs_here(const Finding& finding, const History& history) {

@@ -89,7 +89,9 @@ bool on_path(const Graph& graph, Index index, std::size_t finding) {
 // its way back.
 void bridge_cut(Graph& graph, std::size_t finding, const Story& story, Index backward) {
   if (graph[story.guilty].kind != Kind::cut || backward == none || backward < story.guilty) return;
-  if (std::ranges::any_of(story.related, [&](Index index) { return index > story.guilty && index < backward; })) return;
+  if (std::ranges::any_of(story.related,
+                          [&](Index index) { return index > story.guilty && index < backward; }))
+    return;
   if (shortest_paths(graph, story.guilty)[backward] != none) return;
   for (Index index = story.guilty + 1; index < backward; ++index) {
     if (!graph[index].data) continue;

@@ -42,7 +42,8 @@ class ScopeAssigner {
     const std::vector<Id> first = module_path(before.module);
     const std::vector<Id> second = module_path(after.module);
     auto depth = static_cast<std::size_t>(std::ranges::mismatch(first, second).in1 - first.begin());
-    // Different ops from one expression are a library's module, and the user's cut lies between two calls of it.
+    // Different ops from one expression are a library's module, and the user's cut lies between two calls of
+    // it.
     const bool two_calls = before.module == after.module && before.vertex.site == after.vertex.site &&
                            before.vertex.name != after.vertex.name && cut.vertex.site != after.vertex.site;
     if (two_calls && depth > 0) --depth;
@@ -107,7 +108,8 @@ class ScopeAssigner {
       open.resize(depth);
       if (!drawn) continue;
       for (; depth < keys.size(); ++depth) {
-        open.emplace_back(keys[depth], add_scope(scope_for(keys[depth]), open.empty() ? 0 : open.back().second));
+        open.emplace_back(keys[depth],
+                          add_scope(scope_for(keys[depth]), open.empty() ? 0 : open.back().second));
       }
       entry.vertex.scope = open.empty() ? 0 : open.back().second;
     }
@@ -122,7 +124,8 @@ class ScopeAssigner {
 
 }  // namespace
 
-std::vector<Scope> assign_scopes(History& history, const trace::Tables& tables, const std::vector<bool>& drawn) {
+std::vector<Scope> assign_scopes(History& history, const trace::Tables& tables,
+                                 const std::vector<bool>& drawn) {
   return ScopeAssigner(history, tables, drawn).run();
 }
 

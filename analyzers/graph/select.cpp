@@ -1,7 +1,6 @@
 // Chooses the part of a history that led to its pass.
 #include <algorithm>
 
-
 #include "analyzers/graph/history.hpp"
 #include "analyzers/graph/marks.hpp"
 #include "analyzers/graph/pass_graph.hpp"
@@ -14,8 +13,8 @@ constexpr std::size_t most_unused_parameters = 8;
 struct Facts {
   bool data = false;   // comes from outside the modules
   bool model = false;  // depends on a parameter, or on data and a frozen weight
-  bool story = false; // is marked, or computed from something that is
- bool needed = false;
+  bool story = false;  // is marked, or computed from something that is
+  bool needed = false;
   bool followed = false;  // its own operands are drawn too
 };
 
@@ -34,8 +33,8 @@ class Selector {
     seed();
     follow();
     std::vector<bool> drawn(entries_.size());
- for (Index index = 0; index < entries_.size(); ++index) drawn[index] = facts_[index].followed;
- pass_.scopes = assign_scopes(history_, tables_, drawn);
+    for (Index index = 0; index < entries_.size(); ++index) drawn[index] = facts_[index].followed;
+    pass_.scopes = assign_scopes(history_, tables_, drawn);
     copy();
   }
 
@@ -50,11 +49,11 @@ class Selector {
       const Entry& entry = entries_[index];
       Facts& facts = facts_[index];
       facts.story = pinned(entry.vertex);
-bool reads_weight = false;
+      bool reads_weight = false;
       for (const Operand& operand : entry.operands) {
         facts.data = facts.data || facts_[operand.from].data;
         facts.model = facts.model || facts_[operand.from].model;
-facts.story = facts.story || facts_[operand.from].story;
+        facts.story = facts.story || facts_[operand.from].story;
         const Entry& source = entries_[operand.from];
         const bool view = source.vertex.kind == Kind::view && !source.operands.empty();
         reads_weight = reads_weight || named_input(view ? source.operands[0].from : operand.from);
@@ -83,9 +82,11 @@ facts.story = facts.story || facts_[operand.from].story;
     }
   }
 
-  bool tracked(Index index) const { return std::ranges::any_of(entries_[index].operands, &Operand::carries_gradient); }
+  bool tracked(Index index) const {
+    return std::ranges::any_of(entries_[index].operands, &Operand::carries_gradient);
+  }
 
-bool is_current_op(Index index) const {
+  bool is_current_op(Index index) const {
     const Entry& entry = entries_[index];
     return entry.knows_module && !entry.in_function && entry.after_pass == history_.after_pass;
   }
@@ -139,7 +140,7 @@ bool is_current_op(Index index) const {
     }
     if (vertex.tensor != 0) vertex.name = tables_.name(vertex.tensor);
     vertex.data = vertex.kind == Kind::input && (facts_[index].data || facts_[index].model);
-    
+
     return vertex;
   }
 
@@ -170,7 +171,6 @@ bool is_current_op(Index index) const {
   PassGraph& pass_;
   bool constants_;
   std::vector<Facts> facts_;
-  
 };
 
 }  // namespace

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import labelled
 import pytest
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
@@ -30,15 +31,21 @@ LANDMARKS = {
     "vit": ["× 2 layers", "EncoderBlock", "class_token"],
 }
 
-UNROLLED = """\
-import torch
+BUGS = [
+    ("data_write", "round_", ["result saved by sigmoid", '"write path"', '"saved path"']),
+    ("numpy_call", "✂", ['"cut path"', "gradient stops"]),
+    ("wrong_backward", "ƒ Swish", ["affected by error 1"]),
+    ("masked_assign", "raised", ["no backward pass", '"write']),
+]
+MODELS = sorted(PROGRAMS.glob("*.py"))
 
-cell, head = torch.nn.LSTMCell(3, 4), torch.nn.Linear(4, 1)
-x, state = torch.randn(1000, 2, 3), None
-for t in range(1000):
-    state = cell(x[t], state)
-head(state[0]).sum().backward()
-"""
+
+@pytest.fixture(scope="module")
+def traces(gradsan_bin, root, tmp_path_factory):
+    samples = [root / "samples" / "python" / f"{name}.py" for name, _, _ in BUGS]
+    paths = [*MODELS, PROGRAMS / "graph" / "unrolled.py", *samples]
+    cases = [labelled.parse(path.stem, path.read_text(encoding="utf-8")) for path in paths]
+    return labelled.record_all(gradsan_bin, cases, tmp_path_factory.mktemp("graphs"))
 
 
 def count_nodes(dot):
@@ -51,8 +58,7 @@ def count_nodes(dot):
     return len(graph["objects"]) - graph["_subgraph_cnt"]
 
 
-def check_model(cli, tmp_path, program, **options):
-    trace = cli.record(tmp_path / "t.gradtrace", program, cwd=tmp_path, **options)
+def check_model(cli, trace, program):
     dot = cli("graph", "--no-check", trace).stdout
     assert 5 <= count_nodes(dot) <= 80
     assert [word for word in LANDMARKS.get(program.stem, []) if word not in dot] == []
@@ -60,22 +66,22 @@ def check_model(cli, tmp_path, program, **options):
 
 
 @needs_dot
-@pytest.mark.parametrize("program", sorted(PROGRAMS.glob("*.py")), ids=lambda path: path.stem)
-def test_a_model_is_small_and_recognisable(cli, tmp_path, program):
-    check_model(cli, tmp_path, program)
+@pytest.mark.parametrize("program", MODELS, ids=lambda path: path.stem)
+def test_a_model_is_small_and_recognisable(cli, traces, program):
+    check_model(cli, traces[program.stem], program)
 
 
 @needs_dot
 @pytest.mark.slow
 @pytest.mark.parametrize("program", sorted(PROGRAMS.glob("third_party/*.py")), ids=lambda path: path.stem)
 def test_a_library_model_is_small_and_recognisable(cli, tmp_path, program, third_party_python):
-    check_model(cli, tmp_path, program, python=third_party_python)
+    trace = cli.record(tmp_path / "t.gradtrace", program, cwd=tmp_path, python=third_party_python)
+    check_model(cli, trace, program)
 
 
 @needs_dot
-def test_a_thousand_steps_are_drawn_once(cli, tmp_path):
-    (tmp_path / "unrolled.py").write_text(UNROLLED)
-    trace = cli.record(tmp_path / "t.gradtrace", "unrolled.py", cwd=tmp_path)
+def test_a_thousand_steps_are_drawn_once(cli, traces, tmp_path):
+    trace = traces["unrolled"]
     dot = cli("graph", "--no-check", trace).stdout
     assert count_nodes(dot) <= 12
     assert "× 1,000 steps" in dot
@@ -85,21 +91,13 @@ def test_a_thousand_steps_are_drawn_once(cli, tmp_path):
         assert (tmp_path / f"graph.{ending}").read_bytes().startswith(start)
 
 
-@pytest.mark.parametrize(
-    ("sample", "box", "others"),
-    [
-        ("data_write", "round_", ["result saved by sigmoid", '"write path"', '"saved path"']),
-        ("numpy_call", "✂", ['"cut path"', "gradient stops"]),
-        ("wrong_backward", "ƒ Swish", ["affected by error 1"]),
-        ("masked_assign", "raised", ["no backward pass", '"write']),
-    ],
-)
-def test_the_bug_is_marked(cli, root, tmp_path, sample, box, others):
-    trace = cli.record(tmp_path / "t.gradtrace", root / "samples" / "python" / f"{sample}.py")
+@pytest.mark.parametrize(("sample", "box", "others"), BUGS, ids=[bug[0] for bug in BUGS])
+def test_the_bug_is_marked(cli, traces, sample, box, others):
+    trace = traces[sample]
     dot = cli("graph", trace).stdout
     (guilty,) = re.findall(r'^n\d+ \[class="\w+ guilty".*', dot, re.MULTILINE)
     (finding,) = cli.json("check", trace).findings
     assert f"error 1: {finding[0]}" in guilty
-    assert f"{sample}.py:{finding[1]}" in guilty
+    assert f"program.py:{finding[1]}" in guilty
     assert box in guilty
     assert [word for word in others if word not in dot] == []

@@ -207,9 +207,11 @@ class CardWriter {
     constexpr std::size_t fewest = 4;
     std::size_t steps = 0;
     for (const Index index : inside) {
-      if (chained_.contains(index) && !scene_.items[index].layers) steps = std::max(steps, scene_.items[index].children.size());
+      if (chained_.contains(index) && !scene_.items[index].layers)
+        steps = std::max(steps, scene_.items[index].children.size());
     }
-    if (steps >= fewest) card.rows.push_back({Style::plain, fmt::format("× {} steps inside", with_commas(steps)), ""});
+    if (steps >= fewest)
+      card.rows.push_back({Style::plain, fmt::format("× {} steps inside", with_commas(steps)), ""});
   }
 
   // What a closed group tells of the findings inside it.
@@ -273,7 +275,8 @@ class CardWriter {
       card.title = fmt::format("× {}{}", with_commas(item.children.size()),
                                chained_.contains(index) ? item.layers ? " layers" : " steps" : "");
       card.heading = module_range(index);
- if (card.heading.empty() && scene_.items[scene_.items[item.children[0]].children[0]].module == 0) card.heading = shorten(list_some(op_names(item), 4), text_width);
+      if (card.heading.empty() && scene_.items[scene_.items[item.children[0]].children[0]].module == 0)
+        card.heading = shorten(list_some(op_names(item), 4), text_width);
     } else if (item.length == 0) {
       card.title = counted(item.children.size(), "tensor");
     } else {
@@ -295,8 +298,11 @@ class CardWriter {
       card.aside = shapes(last);
       card.tooltip =
           fmt::format("{}:{}\n{}\n{}", where.file, where.line, trim(where.text), list_some(ops, 12));
-      card.rows.push_back(
-          {Style::quiet, !card.heading.empty() ? card.heading : item.length == 1 ? ops[0] : counted(item.length, "op"), place(where)});
+      card.rows.push_back({Style::quiet,
+                           !card.heading.empty() ? card.heading
+                           : item.length == 1    ? ops[0]
+                                                 : counted(item.length, "op"),
+                           place(where)});
       card.no_gradient =
           std::ranges::none_of(inside, [&](Index part) { return scene_.items[part].vertex.reached; });
     }

@@ -214,11 +214,13 @@ class DotWriter {
     if (lit) attributes += link.kind == EdgeKind::write ? " penwidth=1.6 weight=4" : " penwidth=2.6 weight=4";
     if (link.loops) {
       // Written the other way round, so that Graphviz keeps the order of one step.
- attributes = replace_all(attributes, "arrowhead", "arrowtail") + fmt::format(R"( dir=back fontcolor="{}" label="  next")", color);
+      attributes = replace_all(attributes, "arrowhead", "arrowtail") +
+                   fmt::format(R"( dir=back fontcolor="{}" label="  next")", color);
     } else if (!stroke.label.empty()) {
       attributes += fmt::format(R"( fontcolor="{}" label="  {}")", color, stroke.label);
     }
-    body_ += fmt::format("n{} -> n{} [{}];\n", link.loops ? link.to : link.from, link.loops ? link.from : link.to, attributes);
+    body_ += fmt::format("n{} -> n{} [{}];\n", link.loops ? link.to : link.from,
+                         link.loops ? link.from : link.to, attributes);
     kinds_.insert(link.kind);
     any_path_ = any_path_ || lit;
   }
@@ -227,7 +229,8 @@ class DotWriter {
     constexpr std::size_t most_listed = 6;
     std::string rows = row(font(scene_.title, 16, ink, true));
     const std::string summary = summary_line(report_);
-    for (const std::string& line : wrap_words(summary, summary.size() / (summary.size() / 90 + 1) + 10)) rows += row(font(line, 10, quiet));
+    for (const std::string& line : wrap_words(summary, summary.size() / (summary.size() / 90 + 1) + 10))
+      rows += row(font(line, 10, quiet));
     std::size_t listed = 0;
     for (std::size_t position = 0; position < report_.findings.size() && listed < most_listed; ++position) {
       const Finding& finding = report_.findings[position];

@@ -109,8 +109,7 @@ class Folder {
     const graph::Id site = items_[scene_.sequence[item.first]].vertex.site;
     return std::all_of(inside.begin() + 1, inside.end(), [&](Index index) {
       const Item& part = items_[index];
-      if (part.is_group())
-        return part.type != Type::module;
+      if (part.is_group()) return part.type != Type::module;
       return part.length == 0 || part.vertex.site == site;
     });
   }

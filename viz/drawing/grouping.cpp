@@ -93,8 +93,7 @@ class RepeatFinder {
 
   bool has_own_modules(std::span<const Index> members, std::size_t period) const {
     for (std::size_t i = 0; i < period && i + period < members.size(); ++i) {
-      if (scene_.items[members[i]].module != scene_.items[members[i + period]].module)
-        return true;
+      if (scene_.items[members[i]].module != scene_.items[members[i + period]].module) return true;
     }
     return false;
   }

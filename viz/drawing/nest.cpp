@@ -38,7 +38,8 @@ void add_calls(Scene& scene, const Sketch& sketch, std::string_view focus) {
     if ((kind == Kind::input || kind == Kind::parameter) && !has_operands[index]) continue;
     path.clear();
     for (Index scope = scene.items[index].vertex.scope; scope != 0; scope = sketch.scopes[scope].parent) {
-      if (!is_container(sketch.scopes[scope]) || (!focus.empty() && sketch.scopes[scope].name == focus)) path.push_back(scope);
+      if (!is_container(sketch.scopes[scope]) || (!focus.empty() && sketch.scopes[scope].name == focus))
+        path.push_back(scope);
     }
     std::size_t depth = 1;
     for (const Index scope : std::views::reverse(path)) {
@@ -46,7 +47,7 @@ void add_calls(Scene& scene, const Sketch& sketch, std::string_view focus) {
         calls.resize(depth);
         calls.push_back(scene.add(Item::Type::module, calls.back()));
         scene.items.back().vertex.scope = scope;
-scene.items.back().module = sketch.scopes[scope].module;
+        scene.items.back().module = sketch.scopes[scope].module;
         scene.items.back().first = scene.sequence.size();
       }
       ++depth;

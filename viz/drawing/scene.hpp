@@ -47,7 +47,7 @@ struct Item {
   Index parent = none;
   std::vector<Index> children;
   graph::Vertex vertex;  // of a group, only `scope` is set
- graph::Id module = 0; // that a group is a call of
+  graph::Id module = 0;  // that a group is a call of
 
   // Its stretch of `Scene::sequence`. Parameters and inputs have none: they stand beside their users.
   Index first = 0;

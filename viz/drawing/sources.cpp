@@ -47,8 +47,10 @@ class Placer {
     for (const auto& [key, inputs] : alike) {
       if (inputs.size() <= 2) continue;
       for (const Index input : std::span(inputs).subspan(1)) {
-        for (const std::size_t use : uses_[input]) { scene_.links[use].from = inputs[0];
- uses_[inputs[0]].push_back(use); }
+        for (const std::size_t use : uses_[input]) {
+          scene_.links[use].from = inputs[0];
+          uses_[inputs[0]].push_back(use);
+        }
         uses_.erase(input);
       }
     }

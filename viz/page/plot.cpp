@@ -67,23 +67,29 @@ struct Plot {
   std::string grid() const {
     std::string out;
     for (int tick = across.first; tick <= across.last; ++tick) {
-      out += fmt::format(R"(<path class="grid" d="M{0:.1f} {1}V{2}"/><text x="{0:.1f}" y="{2}" dy="15" text-anchor="middle">{3:.3g}</text>)",
-                         x(tick * across.step), top, bottom, tick * across.step);
+      out += fmt::format(
+          R"(<path class="grid" d="M{0:.1f} {1}V{2}"/><text x="{0:.1f}" y="{2}" dy="15" text-anchor="middle">{3:.3g}</text>)",
+          x(tick * across.step), top, bottom, tick * across.step);
     }
     for (int tick = up.first; tick <= up.last; ++tick) {
-      out += fmt::format(R"(<path class="grid" d="M{1} {0:.1f}H{2}"/><text x="{1}" y="{0:.1f}" dx="-6" dy="4" text-anchor="end">{3:.3g}</text>)",
-                         y(tick * up.step), left, right, tick * up.step);
+      out += fmt::format(
+          R"(<path class="grid" d="M{1} {0:.1f}H{2}"/><text x="{1}" y="{0:.1f}" dx="-6" dy="4" text-anchor="end">{3:.3g}</text>)",
+          y(tick * up.step), left, right, tick * up.step);
     }
     const auto right_gradient = [&](int tick) { return y(height({tick * across.step, tick * across.step})); };
-    return out + fmt::format(R"(<path class="diagonal" d="M{} {:.1f}L{} {:.1f}"/>)", left, right_gradient(across.first), right, right_gradient(across.last));
+    return out + fmt::format(R"(<path class="diagonal" d="M{} {:.1f}L{} {:.1f}"/>)", left,
+                             right_gradient(across.first), right, right_gradient(across.last));
   }
 
   std::string point(const GradientSample& sample) const {
-    const std::string title = fmt::format("<title>recorded {:.6g}, numerical {:.6g}</title>", sample.recorded, sample.numerical);
+    const std::string title =
+        fmt::format("<title>recorded {:.6g}, numerical {:.6g}</title>", sample.recorded, sample.numerical);
     if (differs(sample)) {
-      return fmt::format(R"(<path class="differs" d="M{:.1f} {:.1f}l6 6m0 -6l-6 6">{}</path>)", x(sample.numerical) - 3, y(height(sample)) - 3, title);
+      return fmt::format(R"(<path class="differs" d="M{:.1f} {:.1f}l6 6m0 -6l-6 6">{}</path>)",
+                         x(sample.numerical) - 3, y(height(sample)) - 3, title);
     }
-    return fmt::format(R"(<circle class="agrees" cx="{:.1f}" cy="{:.1f}" r="2.5">{}</circle>)", x(sample.numerical), y(height(sample)), title);
+    return fmt::format(R"(<circle class="agrees" cx="{:.1f}" cy="{:.1f}" r="2.5">{}</circle>)",
+                       x(sample.numerical), y(height(sample)), title);
   }
 
   std::string figure(std::string_view caption) const {
@@ -103,14 +109,17 @@ struct Plot {
 std::string plot_html(std::span<const GradientSample> samples) {
   std::vector<GradientSample> finite;
   for (const GradientSample& sample : samples) {
-    if (std::abs(sample.recorded) < largest_plotted && std::abs(sample.numerical) < largest_plotted) finite.push_back(sample);
+    if (std::abs(sample.recorded) < largest_plotted && std::abs(sample.numerical) < largest_plotted)
+      finite.push_back(sample);
   }
   if (finite.empty()) return "";
   const Axis both(finite, {&recorded, &numerical});
   const Plot plot{finite, both, both, recorded, "recorded gradient"};
-  std::string out = plot.figure(counted(finite.size(), "sample") + ". A right gradient lies on the dashed line; crosses are visibly off it.");
+  std::string out = plot.figure(counted(finite.size(), "sample") +
+                                ". A right gradient lies on the dashed line; crosses are visibly off it.");
   if (std::ranges::none_of(finite, [&](const GradientSample& sample) { return plot.differs(sample); })) {
-    out += Plot{finite, both, Axis(finite, {&difference}), difference, "recorded − numerical"}.figure("The error is too small to see above, so this is the difference alone.");
+    out += Plot{finite, both, Axis(finite, {&difference}), difference, "recorded − numerical"}.figure(
+        "The error is too small to see above, so this is the difference alone.");
   }
   return out;
 }

@@ -139,7 +139,8 @@ class Sections {
         R"(<td class="verdict">{6} {0}</td></tr>)",
         name_of(parameter.verdict), escape_xml(parameter.name), shape_text(parameter.sizes),
         parameter.gradient_norm, 100 * bar,
-        parameter.verdict == Verdict::inconclusive ? "–" : fmt::format("{:.1e}", parameter.relative_error), sign, replace_all(escape_xml(parameter.name), ".", ".<wbr>"));
+        parameter.verdict == Verdict::inconclusive ? "–" : fmt::format("{:.1e}", parameter.relative_error),
+        sign, replace_all(escape_xml(parameter.name), ".", ".<wbr>"));
   }
 
   std::string parameters() const {
