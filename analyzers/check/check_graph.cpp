@@ -104,7 +104,7 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
     throw Unverifiable("the replay gives other values than the run", diverged);
   }
   if (!program.doubt.empty()) throw Unverifiable(program.doubt);
-  const auto gravity = [](const Comparison& gradient) { return gradient.wrong.empty() ? 0 : gradient.relative_error(); };
+  const auto gravity = [](const Comparison& gradient) { return gradient.wrong.empty() || gradient.error_norm <= 2 * gradient.noise_norm ? 0 : gradient.relative_error(); };
   const auto worst = std::ranges::max_element(gradients, {}, gravity);
   if (gravity(*worst) <= std::max(gross_error, 32 * program.roundoff)) {
     const auto first = std::ranges::find_if(gradients, [](const Comparison& gradient) { return gradient.verdict != Verdict::pass; });

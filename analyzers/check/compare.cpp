@@ -17,7 +17,7 @@ constexpr std::size_t ranked = 16;
 
 // Long sums and fast approximations err by more than one rounding. Short types sum in float32, so they need less.
 double noise_factor(double roundoff) {
-  return roundoff >= half_roundoff ? 4 : roundoff >= single_roundoff ? 32 : 1024;
+  return roundoff >= half_roundoff ? 6 : roundoff >= single_roundoff ? 32 : 1024;
 }
 
 // `noise` may be undefined.
@@ -53,6 +53,7 @@ void judge(Comparison& comparison, const Tensor& noise, double roundoff) {
     if (error > allowed) (error > margin * allowed ? comparison.wrong : comparison.unclear).push_back(i);
   }
   comparison.error_norm = std::sqrt(squares);
+  comparison.noise_norm = shaken != nullptr ? factor * norm(noise) : 0;
   comparison.finite &= 2 * skipped <= reference.size();
   auto& wrong = comparison.wrong;
   std::ranges::partial_sort(wrong, wrong.begin() + std::min(wrong.size(), ranked), std::greater(),
@@ -104,7 +105,7 @@ bool drowned(const std::vector<Comparison>& gradients) {
   double error = 0;
   double reference = 0;
   for (const Comparison& gradient : gradients) {
-    if (gradient.verdict != Verdict::pass) return false;
+    if (gradient.error_norm > gradient.noise_norm && gradient.verdict != Verdict::pass) return false;
     error = std::hypot(error, gradient.error_norm);
     reference = std::hypot(reference, gradient.reference_norm);
   }

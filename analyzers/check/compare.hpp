@@ -11,6 +11,7 @@ struct Comparison {
   double norm = 0;  // of the recorded numbers
   double reference_norm = 0;
   double error_norm = 0;
+  double noise_norm = 0;  // what rounding may add to it
   bool finite = true;  // false if too few elements can be compared
 
   // Kept unless it passes:
