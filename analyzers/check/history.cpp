@@ -28,6 +28,7 @@ void History::on(const trace::Op& event) {
 }
 
 void History::on(const trace::Node& event) {
+  if (event.leaf && event.transform) transform_inputs_.insert(event.leaf->tensor);
   const auto found = std::ranges::find(recent_, event.op, [](const StepPtr& step) { return step->id; });
   if (event.op == 0 || found == recent_.end()) return;
   Step& step = **found;
@@ -88,6 +89,7 @@ void History::on(const trace::Backward& event) {
   if (forward_) forward_->obscure("it runs a backward pass");
   Pass& pass = open_.emplace_back();
   pass.event = event;
+  pass.transform_inputs = &transform_inputs_;
   for (const TensorRef& input : event.inputs) flow_.declare_leaf(input);
   for (const TensorRef& root : event.roots) {
     pass.roots.push_back(flow_.operand(root, 0));

@@ -60,6 +60,7 @@ class History : public trace::Listener {
   std::unordered_map<Id, std::weak_ptr<Step>> steps_by_node_;
   std::unordered_map<Id, Hooked> hooks_;
   std::unordered_map<Id, Id> leaf_sites_;
+  std::unordered_set<Id> transform_inputs_;
   bool values_lost_ = false;
   std::vector<Pass> open_;
   std::deque<Pass> passes_;

@@ -21,7 +21,10 @@ class PassPlanner : Planner {
     add_inputs();
     std::vector<const Operand*> wanted;
     for (const Operand& root : pass_.roots) wanted.push_back(&root);
-    for (const Pass::Hook& hook : pass_.hooks) wanted.push_back(&hook.tensor);
+    for (const Pass::Hook& hook : pass_.hooks) {
+      wanted.push_back(&hook.tensor);
+      add_gate(hook);
+    }
     emit_sources(wanted);
     for (std::size_t i = 0; i < pass_.roots.size(); ++i) add_root(i);
     for (const Pass::Hook& hook : pass_.hooks) add_hook(hook);
@@ -32,10 +35,12 @@ class PassPlanner : Planner {
   }
 
  private:
-  // The gradient by a tensor that is no leaf is that by a zero which is added wherever it is read.
+  // Something that happens wherever a tensor is read. To get the gradient by a tensor that is no leaf, a variable of
+  // zeros is added to it. Where a hook replaces a gradient that is not finite, a mask stops that gradient.
   struct Tap {
     const Operand* input = nullptr;
     std::size_t slot = 0;
+    Instruction::Kind kind = Instruction::Kind::add;
   };
 
   bool followed(const std::vector<Origin>& origins) const {
@@ -82,7 +87,7 @@ class PassPlanner : Planner {
       result = Planner::read(operand);
     }
     for (const Tap& tap : taps_) {
-      if (reaches(operand, tap)) result = add_tap(result, tap, operand.ref);
+      if (&operand != tap.input && reaches(operand, tap)) result = add_tap(result, tap, operand.ref);
     }
     return result;
   }
@@ -176,8 +181,9 @@ class PassPlanner : Planner {
   std::size_t leaf_target(const TensorRef& leaf) {
     const auto found = leaves_.find(leaf.tensor);
     if (found != leaves_.end()) return found->second;
-    if (!pass_.inputs.empty()) return SIZE_MAX;
-    return add_leaf(leaf, pass_.gradient(Role::leaf, leaf.tensor, 0));
+    const trace::Gradient* gradient = pass_.gradient(Role::leaf, leaf.tensor, 0);
+    if (!pass_.inputs.empty() || (gradient == nullptr && pass_.transform_inputs->contains(leaf.tensor))) return SIZE_MAX;
+    return add_leaf(leaf, gradient);
   }
 
   std::size_t add_leaf(const TensorRef& leaf, const trace::Gradient* gradient) {
@@ -219,9 +225,10 @@ class PassPlanner : Planner {
 
   Read add_tap(const Read& plain, const Tap& tap, const TensorRef& ref) {
     const std::size_t slot = add_slot(plain.geometry, ref);
-    program_.instructions.push_back({.kind = Instruction::Kind::add,
+    program_.instructions.push_back({.kind = tap.kind,
                                      .in = {plain, {tap.slot, plain.geometry}},
                                      .out = {{slot, plain.geometry}}});
+    if (tap.kind == Instruction::Kind::gate) program_.instructions.back().in.push_back({plain.slot, plain.geometry, true});
     return {slot, plain.geometry};
   }
 
@@ -244,6 +251,17 @@ class PassPlanner : Planner {
     }
   }
 
+  void add_gate(const Pass::Hook& hook) {
+    const trace::Gradient* before = pass_.gradient(Role::before, hook.id, 0);
+    if (before == nullptr || is_leaf(hook.tensor)) return;
+    const Tensor stopped = logical_not(isfinite(values_.load(*before))).to(DType::float64);
+    if (sum(stopped).item() == 0) return;
+    const Geometry place = geometry(hook.tensor.ref).flattened();
+    const Tensor mask = zeros(place.sizes);
+    accumulate(mask, Geometry::of(layout(hook.tensor.ref), 0), stopped, 1);
+    taps_.push_back({&hook.tensor, add_slot(place, hook.tensor.ref, mask), Instruction::Kind::gate});
+  }
+
   // What a hook adds to a gradient is a seed of its own.
   void add_hook(const Pass::Hook& hook) {
     const trace::Gradient* before = pass_.gradient(Role::before, hook.id, 0);
@@ -254,7 +272,8 @@ class PassPlanner : Planner {
       enter_at_leaf(hook.tensor, *after, 1);
       enter_at_leaf(hook.tensor, *before, -1);
     } else {
-      program_.seeds.push_back({read(hook.tensor), values_.load(*after) - values_.load(*before)});
+      const Tensor old = values_.load(*before);
+      program_.seeds.push_back({read(hook.tensor), values_.load(*after) - where(isfinite(old), old, 0.0)});
     }
   }
 

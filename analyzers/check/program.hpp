@@ -33,6 +33,7 @@ struct Instruction {
     call,
     copy,   // the result is the last operand
     add,    // the sum of two operands
+    gate,   // the third operand where the second is not zero, else the first
     patch,  // the operand with `patches` written over it, and its gradient unchanged
   };
   struct Result {

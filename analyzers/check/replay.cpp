@@ -156,6 +156,8 @@ class Replay {
         return {operands.back()};
       case Instruction::Kind::add:
         return {operands[0] + operands[1]};
+      case Instruction::Kind::gate:
+        return {where(operands[1] != 0.0, operands[2], operands[0])};
       case Instruction::Kind::patch:
         return {patched(instruction, operands[0])};
       case Instruction::Kind::call:

@@ -9,6 +9,7 @@
 #include <string>
 #include <tuple>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "analyzers/trace/events.hpp"
@@ -130,6 +131,8 @@ struct Pass {
   std::map<Id, StepPtr> ran;                               // the steps whose nodes it entered, by id
   std::unordered_map<Id, std::vector<double>> norms;       // by node
   std::map<Id, std::vector<trace::FunctionProbe>> probes;  // by function
+  // The inputs of `torch.func` transforms, which are leaves only to the passes that ask for their gradient.
+  const std::unordered_set<Id>* transform_inputs = nullptr;
   std::uint64_t nodes = 0;
   bool values_lost = false;
   std::string doubt;  // why a disagreement would prove nothing

@@ -176,6 +176,7 @@ void Decoder::decode_node() {
     }
     return saved;
   });
+  node_.transform = line_.flag("transform");
   node_.leaf.reset();
   if (const Field* leaf = line_.find("leaf")) node_.leaf = tensor(*leaf);
   emit(node_);

@@ -142,6 +142,7 @@ struct Node {
   std::vector<Id> out;
   std::vector<Saved> saved;
   std::optional<TensorRef> leaf;
+  bool transform = false;
 };
 
 struct Function {

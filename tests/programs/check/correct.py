@@ -176,6 +176,14 @@ def hooks():
 
 
 @scenario
+def hook_that_removes_nan():
+    h = leaf(8).tanh()
+    part = h * (h > 0)
+    part.register_hook(lambda g: g.nan_to_num(0, 0, 0))
+    part.sqrt().sum().backward()
+
+
+@scenario
 def ties():
     w = torch.tensor([0.0, 0.0, 0.1, 0.1, 1.0, -1.0], requires_grad=True)
     kinks = [w.relu(), w.abs(), w.clamp(0, 0.1).clamp(max=0.1), w.amax(0), w.sort().values, F.hardtanh(w), torch.maximum(w, w.flip(0))]
