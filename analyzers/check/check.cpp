@@ -38,8 +38,8 @@ void check_given(const Setting& setting, const Step& step, Tally& tally) {
   if (functional_name(def) == "bernoulli") return;
   ++tally.given;
   std::string reason = def.random ? "it draws random numbers" : "the engine lacks this op";
-  if (step.body) {
-    const auto failure = attempt([&] { check_function(setting, step); });
+  if (touches_complex(step, setting.tables)) reason = "the engine has no complex tensors";
+  if (step.body) { const auto failure = attempt([&] { check_function(setting, step); });
     if (!failure) {
       ++tally.replayed;
       return;

@@ -14,6 +14,8 @@ namespace gradsan::check {
 namespace {
 
 constexpr std::size_t elements_tried = 8;
+constexpr int least_iterations = 4;
+constexpr double truncation_error = 0.05;  // what stopping an iteration early may do to its derivative
 
 bool has_op(const Program& program, bool (*trait)(std::string_view)) {
   return std::ranges::any_of(program.instructions, [&](const Instruction& instruction) {
@@ -34,6 +36,30 @@ bool is_straight_through(const Program& program, const Evaluation& base, std::si
   const auto flat = static_cast<std::size_t>(
       std::ranges::count_if(gradient.wrong, [&](std::int64_t i) { return reference[i] == 0; }));
   return 2 * flat > gradient.wrong.size() && (!connected || has_op(program, jumps));
+}
+
+bool iterates(const Program& program) {
+  std::map<std::pair<Id, Id>, int> runs;
+  return std::ranges::any_of(program.instructions, [&](const Instruction& instruction) {
+    const Step& step = *instruction.step;
+    return step.lib == 0 && ++runs[{step.site, step.def}] >= least_iterations;
+  });
+}
+
+// A solver's backward is the derivative of the solution. That of its iterations is another where they bisect, and
+// only close to it where they stop early. Returns true if finite differences side with the recorded gradient.
+bool verify_solver(const Program& free, Evaluation base, const std::vector<Comparison>& gradients, std::uint64_t seed) {
+  double error = 0;
+  for (std::size_t i = 0; i < gradients.size(); ++i) {
+    if (gradients[i].verdict == Verdict::pass) continue;
+    error = std::max(error, gradients[i].relative_error());
+    for (const std::size_t variable : free.targets[i].variables) base.gradients[variable] = gradients[i].recorded;
+  }
+  if (differences_confirm(free, base, seed)) return true;
+  if (error < truncation_error) {
+    throw Unverifiable(fmt::format("its gradient is off by {:.2g}%, which may come from where its loop stops", 100 * error));
+  }
+  return false;
 }
 
 // On a kink, or within rounding of one, backward may take either side.
@@ -129,10 +155,8 @@ void report(const Setting& setting, const Step& function, const std::vector<Wron
   setting.ledger.mismatch(setting.pass, function, std::move(finding));
 }
 
-Verdict examine(const Setting& setting, const Step& function, std::vector<Comparison>& gradients) {
-  const Program free = plan_function(setting.pass, function, setting.tables, setting.values, Choices::free);
+Verdict examine(const Setting& setting, const Step& function, const Program& free, const Evaluation& base, std::vector<Comparison>& gradients) {
   excuse_kinks(free, gradients, setting.seed);
-  const Evaluation base = evaluate(free, {.gradients = true});
   std::vector<WrongInput> wrong;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     excuse_symmetry(free, free.targets[i], gradients[i]);
@@ -167,12 +191,15 @@ Verdict check_function(const Setting& setting, const Step& function) {
   const auto passes = [](const Comparison& gradient) { return gradient.verdict == Verdict::pass; };
   if (std::ranges::all_of(measured.gradients, passes)) return Verdict::pass;
   if (!program.doubt.empty()) throw Unverifiable(program.doubt);
+  const Program free = plan_function(setting.pass, function, setting.tables, setting.values, Choices::free);
+  const Evaluation unheld = evaluate(free, {.gradients = true});
+  if (iterates(free) && verify_solver(free, unheld, measured.gradients, setting.seed)) return Verdict::pass;
   for (std::size_t i = 0; i < program.targets.size(); ++i) {
     if (!is_straight_through(program, base, i, measured.gradients[i])) continue;
     setting.ledger.mismatch(setting.pass, function, straight_through_note(setting, function, program.targets[i].index));
     return Verdict::pass;
   }
-  return examine(setting, function, measured.gradients);
+  return examine(setting, function, free, unheld, measured.gradients);
 }
 
 }  // namespace gradsan::check

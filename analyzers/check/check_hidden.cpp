@@ -137,6 +137,26 @@ bool is_replayable(const Step& write, const trace::Tables& tables) {
   });
 }
 
+struct WriteSite {
+  std::set<Origin> followed;  // itself, and the cuts that feed it
+  bool replayable = true;
+  bool in_library = true;
+};
+
+std::map<Id, WriteSite> write_sites(const Program& program) {
+  std::map<Id, WriteSite> sites;
+  for (const Instruction& instruction : program.instructions) {
+    const Step* step = instruction.step;
+    if (step == nullptr || !step->unrecorded) continue;
+    WriteSite& site = sites[step->site];
+    site.followed.insert({Origin::Kind::write, step->site});
+    for (const Operand& operand : step->in) site.followed.insert(operand.origins.begin(), operand.origins.end());
+    site.replayable &= is_replayable(*step, *program.tables);
+    site.in_library &= step->lib != 0;
+  }
+  return sites;
+}
+
 class Hidden {
  public:
   explicit Hidden(const Setting& setting) : setting_(setting) {}
@@ -150,28 +170,26 @@ class Hidden {
     for (const Origin& origin : origins) follow(origin, {origin});
   }
 
-  void check_write(const Origin& origin) {
+  void check_writes(const std::set<Origin>& origins) {
+    if (origins.empty()) return;
     const Program program = plan_pass(setting_.pass, setting_.tables, setting_.values);
-    std::set<Origin> followed{origin};
-    bool replayable = true;
-    for (const Instruction& instruction : program.instructions) {
-      const Step* step = instruction.step;
-      if (step == nullptr || !step->unrecorded || step->site != origin.site) continue;
-      replayable &= is_replayable(*step, setting_.tables);
-      for (const Operand& operand : step->in) followed.insert(operand.origins.begin(), operand.origins.end());
+    std::map<Id, WriteSite> sites = write_sites(program);
+    // One write may undo another.
+    WriteSite all;
+    for (const auto& [id, site] : sites) {
+      all.followed.insert(site.followed.begin(), site.followed.end());
+      all.replayable &= site.replayable;
     }
-    if (replayable) {
-      follow(origin, followed);
-      return;
-    }
-    for (const auto& anchor : evaluate(program, {.gradients = true}).anchors) {
-      const Step* step = anchor->step;
-      if (step == nullptr || !step->unrecorded || step->site != origin.site) continue;
-      HiddenEffect effect = judge_overwrite(*anchor, program.roundoff);
-      if (effect.verdict == Verdict::fail) {
-        effect.parameters = setting_.ledger.names_of(leaves_behind(step->in[*step->unrecorded]));
+    const bool cancel = origins.size() > 1 && all.replayable && loses_nothing(all.followed);
+    for (const Origin& origin : origins) {
+      const WriteSite& site = sites[origin.site];
+      if (cancel) {
+        record(origin, harmless());
+      } else if (site.replayable && !site.in_library) {
+        follow(origin, site.followed);
+      } else {
+        judge_by_values(origin, site, program);
       }
-      record({origin.kind, origin.site, step->id}, std::move(effect));
     }
   }
 
@@ -188,6 +206,20 @@ class Hidden {
  private:
   static HiddenEffect harmless() {
     return {.verdict = Verdict::pass, .evidence = "With the value followed, no gradient changes by 0.01% or more."};
+  }
+
+  void judge_by_values(const Origin& origin, const WriteSite& site, const Program& program) {
+    for (const auto& anchor : evaluate(program, {.gradients = true}).anchors) {
+      const Step* step = anchor->step;
+      if (step == nullptr || !step->unrecorded || step->site != origin.site) continue;
+      HiddenEffect effect = judge_overwrite(*anchor, program.roundoff);
+      // A library's write that moves nothing beyond rounding only keeps a value off zero.
+      if (site.replayable && effect.verdict != Verdict::pass) return follow(origin, site.followed);
+      if (effect.verdict == Verdict::fail) {
+        effect.parameters = setting_.ledger.names_of(leaves_behind(step->in[*step->unrecorded]));
+      }
+      record({origin.kind, origin.site, step->id}, std::move(effect));
+    }
   }
 
   bool loses_nothing(const std::set<Origin>& origins) {
@@ -224,18 +256,18 @@ class Hidden {
 void check_hidden(const Setting& setting, const std::set<Origin>& origins) {
   Hidden hidden(setting);
   std::set<Origin> cuts;
+  std::set<Origin> writes;
   for (const Origin& origin : origins) {
     if (setting.history.excused(origin)) {
       hidden.record(origin, {.verdict = Verdict::pass, .evidence = "The program uses the value as one of its own."});
-    } else if (origin.kind != Origin::Kind::write) {
-      cuts.insert(origin);
     } else {
-      try {
-        hidden.check_write(origin);
-      } catch (const Unverifiable& failure) {
-        hidden.record(origin, {.evidence = failure.what()});
-      }
+      (origin.kind == Origin::Kind::write ? writes : cuts).insert(origin);
     }
+  }
+  try {
+    hidden.check_writes(writes);
+  } catch (const Unverifiable& failure) {
+    for (const Origin& origin : writes) hidden.record(origin, {.evidence = failure.what()});
   }
   hidden.check_cuts(cuts);
 }

@@ -56,7 +56,7 @@ StepPtr step_for(const trace::Op& op) {
 }
 
 const TensorRef* viewed_operand(const trace::Op& op, const trace::Def& def) {
-  if (op.out.empty() || op.out[0].storage == 0) return nullptr;
+  if (op.out.empty() || op.out[0].storage == 0 || def.name.starts_with("view_as_")) return nullptr;
   if (!op.written.empty() && !changes_only_layout(functional_name(def))) return nullptr;
   const auto same = std::ranges::find(op.in, op.out[0].storage, &TensorRef::storage);
   return same == op.in.end() ? nullptr : &*same;
@@ -173,7 +173,7 @@ StepPtr Dataflow::add(const trace::Op& op) {
   step->tracked = std::ranges::any_of(step->in, &Operand::tracked) && !ignores_values(name) &&
                   std::ranges::any_of(op.out, [&](const TensorRef& out) {
                     return tables_.layouts[out.layout].floating || out.storage == 0 ||
-                           tables_.layouts[out.layout].dtype.starts_with("complex");
+                           is_complex(tables_.layouts[out.layout].dtype);
                   });
   finish(*step);
   for (const std::size_t written : op.written) overwrite(op, *step, written);

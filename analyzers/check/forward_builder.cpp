@@ -69,6 +69,7 @@ void ForwardBuilder::add(const trace::Op& op) {
   if (std::ranges::none_of(step->in, [](const Operand& in) { return in.link != Link::none; })) return;
   const bool differentiable = std::ranges::any_of(step->in, &Operand::tracked) &&
                               (name == "native_dropout" || !draws_randomly(def, op.args));
+  step_->body->samples |= !differentiable && draws_randomly(def, op.args) && name != "bernoulli";
   if (op.out.empty() && !op.written.empty()) obscure("`" + def.name + "` writes a list of tensors");
   for (std::size_t i = 0; i < op.out.size(); ++i) {
     const TensorRef& out = op.out[i];

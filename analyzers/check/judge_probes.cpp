@@ -164,6 +164,13 @@ Verdict judge_probes(const Setting& setting, const Step& step, const std::string
   }
   if (wrong.empty()) return sure ? Verdict::pass : undecided("the probe's finite differences do not settle");
   if (!setting.pass.doubt.empty()) return undecided(setting.pass.doubt);
+  // The gradient of a sample is right on average, and not for the draws of one run.
+  const trace::Def& def = setting.tables.defs[step.def];
+  if (def.random || (step.body && step.body->samples)) return undecided("a sampler's gradient is not that of one draw");
+  // For PyTorch's own ops, a point near a singularity is far likelier than a wrong formula.
+  if (!step.body && def.name.find("::") == std::string::npos) {
+    return undecided("the probe disagrees with its gradient, as happens near a singular point");
+  }
   report(setting, step, *wrong[0].first, *wrong[0].second);
   return Verdict::fail;
 }

@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <initializer_list>
 
+#include "analyzers/state/rounding.hpp"
+
 namespace gradsan::check {
 namespace {
 
@@ -129,12 +131,8 @@ int selects_over(std::string_view name) {
   return among(name, {"max_pool3d_with_indices", "adaptive_max_pool3d"}) ? 3 : -1;
 }
 
-double roundoff(std::string_view dtype) {
-  if (dtype == "float64") return 0x1p-53;
-  if (dtype == "float32") return 0x1p-24;
-  if (dtype == "float16") return 0x1p-11;
-  if (dtype == "bfloat16") return 0x1p-8;
-  return dtype.starts_with("float8") ? 0x1p-3 : 0;
-}
+double roundoff(std::string_view dtype) { return state::rounding_unit(dtype) / 2; }
+
+bool is_complex(std::string_view dtype) { return dtype.starts_with("complex"); }
 
 }  // namespace gradsan::check

@@ -35,5 +35,6 @@ int selects_over(std::string_view name);
 
 // Half the distance from one to the next number of this type; 0 for integers.
 double roundoff(std::string_view dtype);
+bool is_complex(std::string_view dtype);
 
 }  // namespace gradsan::check

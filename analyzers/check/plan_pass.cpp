@@ -29,7 +29,7 @@ class PassPlanner : Planner {
     for (std::size_t i = 0; i < pass_.roots.size(); ++i) add_root(i);
     for (const Pass::Hook& hook : pass_.hooks) add_hook(hook);
     for (const auto& [key, gradient] : pass_.gradients) {
-      if (gradient.role == Role::leaf && !leaves_.contains(gradient.of)) add_stray(gradient);
+      if (gradient.role == Role::leaf && !leaves_.contains(gradient.of) && !complex({.layout = gradient.layout})) add_stray(gradient);
     }
     return finish();
   }
@@ -43,6 +43,7 @@ class PassPlanner : Planner {
     Instruction::Kind kind = Instruction::Kind::add;
   };
 
+  bool complex(const TensorRef& ref) const { return is_complex(layout(ref).dtype); }
   bool followed(const std::vector<Origin>& origins) const {
     return std::ranges::any_of(origins, [&](const Origin& origin) { return follow_.contains(origin); });
   }
@@ -56,7 +57,7 @@ class PassPlanner : Planner {
            pass_.gradient(Role::leaf, operand.leaf->tensor, 0) != nullptr;
   }
   const trace::Gradient* outgoing(const Step& step, std::size_t operand) const {
-    return step.in[operand].tracked() ? pass_.gradient(Role::outgoing, step.id, operand) : nullptr;
+    return step.in[operand].tracked() && !complex(step.in[operand].ref) ? pass_.gradient(Role::outgoing, step.id, operand) : nullptr;
   }
 
   bool follows(const Operand& operand) const override {
@@ -69,7 +70,7 @@ class PassPlanner : Planner {
     for (std::size_t i = 0; i < step.in.size(); ++i) {
       const bool overwritten = std::ranges::count(step.into, i) > 0;
       if (step.unrecorded ? i == *step.unrecorded || followed_write(step)
-                          : !given || overwritten || outgoing(step, i) != nullptr) {
+                          : !given || overwritten || complex(step.in[i].ref) || outgoing(step, i) != nullptr) {
         needed.push_back(&step.in[i]);
       }
     }
@@ -138,7 +139,7 @@ class PassPlanner : Planner {
     }
     for (std::size_t i = 0; i < step.out.size(); ++i) {
       const TensorRef& out = step.out[i];
-      if (!layout(out).floating && i > 0) continue;
+      if (complex(out) || (!layout(out).floating && i > 0)) continue;
       std::size_t target = SIZE_MAX;
       if (const trace::Gradient* incoming = pass_.gradient(Role::incoming, step.id, i)) {
         target = add_target(Target::Kind::output, out, &step, i);
@@ -153,7 +154,7 @@ class PassPlanner : Planner {
     const std::string name = step.body ? step.body->name : tables_.defs[step.def].name;
     if (name.starts_with("bernoulli")) return;
     const bool ran = pass_.ran.contains(step.id);
-    if (ran && pass_.gradient(Role::incoming, step.id, 0) == nullptr && step.out.size() == 1) {
+    if (ran && pass_.gradient(Role::incoming, step.id, 0) == nullptr && step.out.size() == 1 && !complex(step.out[0])) {
       program_.doubt = "the trace lacks the gradients around `" + name + "`";
     }
     if (follow_.empty()) return;

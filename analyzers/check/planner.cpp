@@ -17,10 +17,16 @@ constexpr double tensor_core_roundoff = 0x1p-11;  // GPUs may multiply float32 m
 
 }  // namespace
 
+bool touches_complex(const Step& step, const trace::Tables& tables) {
+  const auto complex = [&](const TensorRef& ref) { return is_complex(tables.layouts[ref.layout].dtype); };
+  return std::ranges::any_of(step.out, complex) || std::ranges::any_of(step.in, complex, &Operand::ref);
+}
+
 bool is_given(const Step& step, const trace::Tables& tables) {
   if (step.kind != Step::Kind::op) return step.kind == Step::Kind::function;
   const trace::Def& def = tables.defs[step.def];
   const std::string_view name = functional_name(def);
+  if (touches_complex(step, tables)) return true;
   return name != "native_dropout" && (find_op(name) == nullptr || draws_randomly(def, step.args));
 }
 

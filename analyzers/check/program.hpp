@@ -99,6 +99,7 @@ struct Program {
   std::string blind;         // why a followed path may be incomplete
 };
 
+bool touches_complex(const Step& step, const trace::Tables& tables);
 // Whether the replay takes the step's outputs from the trace.
 bool is_given(const Step& step, const trace::Tables& tables);
 

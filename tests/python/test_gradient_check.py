@@ -23,6 +23,14 @@ def test_correct_gradients_are_all_verified(cli):
     assert coverage["probed"] >= 2
 
 
+def test_what_cannot_be_judged_is_unchecked_and_the_rest_is_verified(cli):
+    result = cli.json("run", "--steps", "all", PROGRAMS / "undecidable.py")
+    coverage = result.report["coverage"]
+    assert (result.status, result.findings) == (0, []), result.stderr
+    assert coverage["checked_passes"] == coverage["backward_passes"]
+    assert {"FixedPoint", "_standard_gamma", "_Dirichlet", "_fft_r2c"} <= {u["op"] for u in coverage["unchecked"]}
+
+
 @pytest.fixture(scope="module")
 def wrong_report(cli):
     return cli.json("run", "--steps", "all", PROGRAMS / "wrong.py").report

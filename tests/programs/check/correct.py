@@ -304,6 +304,26 @@ def functions_of_many_kinds():
 
 
 @scenario
+def solver_by_bisection():
+    class Root(Function):
+        @staticmethod
+        def forward(ctx, x):
+            low, high = torch.full_like(x, -4), torch.full_like(x, 4)
+            for _ in range(50):
+                middle = (low + high) / 2
+                above = middle**3 + middle > x
+                low, high = torch.where(above, low, middle), torch.where(above, middle, high)
+            ctx.save_for_backward(middle)
+            return middle
+
+        @staticmethod
+        def backward(ctx, g):
+            return g / (3 * ctx.saved_tensors[0] ** 2 + 1)
+
+    Root.apply(leaf(40)).sin().sum().backward()
+
+
+@scenario
 def numpy_function():
     class Sinc(Function):
         @staticmethod

@@ -159,5 +159,11 @@ def shifted(h):
     return h.softmax(1)
 
 
-for hidden in (normalised, weak_penalty, scaled_in_numpy, squashed_under_no_grad, zeroed, shifted):
+def undone(h):
+    h.data.exp_()
+    h.data.log_()
+    return h + 1
+
+
+for hidden in (normalised, weak_penalty, scaled_in_numpy, squashed_under_no_grad, zeroed, shifted, undone):
     train(hidden)

@@ -1,0 +1,38 @@
+"""Correct gradients that finite differences cannot confirm. None may be a finding."""
+
+import torch
+
+torch.manual_seed(0)
+
+
+class FixedPoint(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        z = torch.zeros_like(x)
+        for _ in range(8):
+            z = torch.tanh(0.5 * z + x)
+        ctx.save_for_backward(z)
+        return z
+
+    @staticmethod
+    def backward(ctx, g):
+        slope = 1 - ctx.saved_tensors[0] ** 2
+        return g * slope / (1 - 0.5 * slope)
+
+
+def samples(h):
+    return torch.distributions.Beta(h.exp(), 2.0).rsample() + torch.distributions.Gamma((h - 4).exp(), 2.0).rsample()
+
+
+def singular(h):
+    u, _, vh = torch.linalg.svd(h, full_matrices=False)
+    return u @ vh
+
+
+def spectrum(h):
+    return torch.fft.irfft(torch.fft.rfft(h) * torch.randn(5, dtype=torch.complex64, requires_grad=True))
+
+
+for middle in (FixedPoint.apply, samples, singular, spectrum):
+    before, after = torch.nn.Linear(5, 8), torch.nn.Linear(8, 2)
+    after(middle(before(torch.randn(12, 5)))).pow(2).mean().backward()
