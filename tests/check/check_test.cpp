@@ -1,4 +1,6 @@
-#include <gradsan/gradsan.hpp>
+#include <gradsan/autograd.hpp>
+#include <gradsan/ops.hpp>
+#include <gradsan/record.hpp>
 #include <random>
 
 #include "analyzers/check/check.hpp"
@@ -20,12 +22,13 @@ CheckResult checked(const std::function<void()>& program, const AnalysisOptions&
 }
 
 Function sine(double factor) {
-  return {"Sine",
-          [](Context& context, TensorList inputs) {
-            context.save_for_backward(inputs);
-            return sin(inputs[0]);
-          },
-          [=](Context& context, TensorList gradients) { return gradients[0] * cos(context.saved(0)) * factor; }};
+  return {
+      "Sine",
+      [](Context& context, TensorList inputs) {
+        context.save_for_backward(inputs);
+        return sin(inputs[0]);
+      },
+      [=](Context& context, TensorList gradients) { return gradients[0] * cos(context.saved(0)) * factor; }};
 }
 
 // A few random ops, views and writes on a square matrix.
