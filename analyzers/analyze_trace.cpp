@@ -1,5 +1,6 @@
 #include "analyzers/analyze_trace.hpp"
 
+#include "analyzers/rules/engine_wording.hpp"
 #include "analyzers/rules/rule.hpp"
 #include "analyzers/trace/reader.hpp"
 
@@ -60,7 +61,9 @@ class Analysis : public trace::Listener {
       context_.numbers = check_gradients(path, options_);
     exposure_.finish();
     for (const auto& check : checks_) check->finish();
-    return make_report(read);
+    Report report = make_report(read);
+    if (tables_.header.recorder == "engine") rules::reword_for_engine(report);
+    return report;
   }
 
   using Listener::on;

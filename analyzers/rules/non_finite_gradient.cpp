@@ -144,6 +144,7 @@ class NonFiniteGradient : public Check {
   void add_sources() {
     const state::Pass& pass = live.passes.front();
     std::set<const Finding*> counted;
+    bool all_finite = true;
     const bool poisoned = std::ranges::any_of(spoiled_, [&](const auto& entry) {
       const Leaf* leaf = live.leaves.find(entry.first);
       return leaf == nullptr || leaf->updated || leaf->stepped;
@@ -155,7 +156,11 @@ class NonFiniteGradient : public Check {
       Finding* finding = known != source.leaves.end() ? spoiled_[*known]
                          : poisoned                   ? spoiled_.begin()->second
                                                       : nullptr;
-      if (finding == nullptr) {
+      // Two ops that both computed finite values are singular each on its own.
+      const bool own_bug = finding != nullptr && finding->pass == pass.id && source.node.finite && all_finite;
+      all_finite &= source.node.finite;
+      if (finding == nullptr ||
+          (own_bug && tables.sites[source.node.origin.site].line != finding->where.line)) {
         finding = &add(source, pass);
         counted.insert(finding);
       } else if (tables.sites[source.node.origin.site].line == finding->where.line) {

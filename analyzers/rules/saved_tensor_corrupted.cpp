@@ -27,6 +27,7 @@ class SavedTensorCorrupted : public Check {
 
   // Which gradients a pass with `inputs` computes shows only in the nodes that it has run.
   void on(const trace::BackwardEnd& /*event*/) {
+    if (live.passes.empty()) return;
     std::set<Id> counted;
     for (const Hit& hit : hits_) {
       const auto wanted = [&](std::size_t input) {
@@ -37,6 +38,9 @@ class SavedTensorCorrupted : public Check {
     hits_.clear();
     entered_ = 0;
   }
+
+  // The trace may end inside a pass.
+  void finish() override { on(trace::BackwardEnd{}); }
 
   void on(const trace::Resize& resize) {
     if (resize.bytes < resize.old_bytes) refilled_.insert(resize.storage);

@@ -58,7 +58,7 @@ class UnsafeResize : public Check {
     if (node == nullptr) return;
     // A hook may restore the storage before the node unpacks it, so this is judged when the node is done.
     settle_running();
-    running_ = {node->origin.site, node->saved};
+    running_ = {node->origin.site, {node->saved.begin(), node->saved.end()}};
   }
 
   void on(const trace::BackwardEnd& /*event*/) { settle_running(); }

@@ -1,6 +1,7 @@
 // What is remembered about each live node, storage, view and leaf.
 #pragma once
 
+#include <boost/container/small_vector.hpp>
 #include <memory>
 #include <string>
 #include <vector>
@@ -42,19 +43,15 @@ struct NodeState {
   Id freed_site = 0;
   Id freed_at = 0;  // the last moment before the pass that freed it
   std::uint32_t round = 0;
-  std::uint32_t epoch = 0;
+  std::uint32_t passes_before = 0;
   std::uint32_t visit = 0;
   bool training = false;  // the op's argument of that name
-  std::vector<Id> next;
-  std::vector<Save> saved;
+  bool finished = false;  // a pass without `create_graph` ran it
+  bool finite = false;    // its op's result is known to be
+  boost::container::small_vector<Id, 3> next;
+  boost::container::small_vector<Save, 2> saved;
 
   bool freed() const { return freed_at != 0; }
-  // Resets it for another node and keeps the lists' memory.
-  void recycle() {
-    next.clear();
-    saved.clear();
-    *this = {.next = std::move(next), .saved = std::move(saved)};
-  }
 };
 
 // A write to a storage, by whichever way it came.

@@ -2,6 +2,7 @@
 #include "analyzers/state/live.hpp"
 
 #include <algorithm>
+#include <cmath>
 
 namespace gradsan::state {
 
@@ -23,12 +24,12 @@ NodeState* Live::node_of(const trace::TensorRef& t) const {
 
 bool Live::spent(const trace::TensorRef& t) const {
   const NodeState* node = node_of(t);
-  if (node == nullptr || node->epoch == epoch) return node != nullptr && node->freed();
+  if (node == nullptr || node->passes_before == passes_begun) return node != nullptr && node->finished;
   // The value may hang just beside what the pass ran, as the final state of a recurrent layer does.
   constexpr std::size_t most_nodes = 32;
   std::vector<const NodeState*> nearby{node};
   for (std::size_t i = 0; i < nearby.size(); ++i) {
-    if (nearby[i]->ran_in != 0) return true;
+    if (nearby[i]->finished) return true;
     for (const Id id : nearby[i]->next) {
       const NodeState* next = nodes.find(id);
       if (next != nullptr && next->leaf == 0 && nearby.size() < most_nodes) nearby.push_back(next);
@@ -42,6 +43,7 @@ void Live::enter(const trace::Op& op) {
   moment = op.id;
   maker_ = {op.id, op.site, op.lib, op.def, op.module};
   made_storages_.clear();
+  maker_finite_ = !op.norms.empty() && std::isfinite(op.norms[0]);
   const OpTraits& kind = traits(op.def);
   if (kind.view) return add_views(op);
   for (const trace::TensorRef& out : op.out) {
@@ -124,6 +126,7 @@ void Live::enter(const trace::FunctionEnd& end) {
   const auto open = std::ranges::find(functions, end.function, &trace::Function::id);
   maker_ = {open->id, open->site, 0, 0, open->module};
   functions.erase(open);
+  maker_finite_ = false;
   made_storages_.clear();
   for (const trace::TensorRef& out : end.out) {
     made_storages_.push_back(out.storage);
@@ -135,11 +138,12 @@ void Live::enter(const trace::Node& event) {
   NodeState& node = nodes[event.id];
   node.id = event.id;
   node.round = round;
-  node.epoch = epoch;
+  node.passes_before = static_cast<std::uint32_t>(passes_begun);
   node.saved_at = moment;
   if (event.op != 0 && event.op == maker_.moment) {
     node.origin = maker_;
     node.training = maker_training_;
+    node.finite = maker_finite_;
     for (const Id storage : made_storages_) {
       if (storage != 0) storages[storage].node = event.id;
     }

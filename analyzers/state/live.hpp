@@ -73,7 +73,7 @@ class Live {
   // The outermost open pass, or else the last one.
   Id pass_id() const { return passes.empty() ? last_pass.id : passes.front().id; }
   // Whether passes may have run that the trace does not show.
-  bool saw_only_part() const { return ran_on || !ended || interrupted; }
+  bool saw_only_part() const { return ran_on || began_late_ || !ended || interrupted; }
 
   // Calls `visit` once for each live node that `roots` reach; it returns whether to go on below that node.
   template <class Visit>
@@ -136,10 +136,12 @@ class Live {
   Origin maker_;                   // the last op or Function, which the next nodes belong to
   std::vector<Id> made_storages_;  // those that it filled
   bool maker_training_ = false;
+  bool maker_finite_ = false;
   std::vector<WriteRecord> recent_;
   std::size_t writes_ = 0;
   std::uint32_t visits_ = 0;
   bool pass_since_update_ = false;
+  bool began_late_ = false;
 };
 
 }  // namespace gradsan::state

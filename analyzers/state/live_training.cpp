@@ -74,6 +74,7 @@ void Live::leave(const trace::Run& run) {
   if (node == nullptr) return;
   node->ran_in = passes.front().id;
   const Pass& pass = passes.back();
+  node->finished |= !pass.create;
   if (pass.retain || node->freed() || node->leaf != 0) return;
   node->freed_at = std::max<Id>(pass.started_at, 1);
   node->freed_site = pass.site;
@@ -143,7 +144,10 @@ void Live::leave(const trace::SetGrad& event) {
   }
 }
 
-void Live::enter(const trace::Window& window) { ran_on |= window.ran_on; }
+void Live::enter(const trace::Window& window) {
+  ran_on |= window.ran_on;
+  began_late_ |= window.open;
+}
 
 void Live::enter(const trace::End& end) {
   ended = true;

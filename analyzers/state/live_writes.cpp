@@ -27,7 +27,7 @@ void drop_repeats(std::vector<WriteRecord>& writes) {
 }
 
 WriteRecord::Way way_of(std::string_view how) {
-  if (how == "numpy") return WriteRecord::Way::numpy;
+  if (how == "numpy" || how == "pointer") return WriteRecord::Way::numpy;
   return how == "storage" ? WriteRecord::Way::storage : WriteRecord::Way::kernel;
 }
 

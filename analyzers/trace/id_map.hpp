@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "analyzers/trace/events.hpp"
+#include "analyzers/trace/pool.hpp"
 
 namespace gradsan::trace {
 
@@ -87,11 +88,8 @@ class IdMap {
     if (page == nullptr) return;
     T* value = std::exchange(page->values[id % page_size], nullptr);
     if (value == nullptr) return;
-    if constexpr (requires { value->recycle(); }) {
-      value->recycle();
-    } else {
-      *value = T();
-    }
+    std::destroy_at(value);
+    std::construct_at(value);
     unused_.push_back(value);
     if (--page->count == 0) spare_ = std::move(pages_.slot(id));
   }
@@ -107,7 +105,6 @@ class IdMap {
 
  private:
   static constexpr std::size_t page_size = 64;
-  static constexpr std::size_t block_size = 256;
   struct Page {
     std::array<T*, page_size> values{};
     std::size_t count = 0;
@@ -116,12 +113,13 @@ class IdMap {
   T& insert(Id id) {
     auto& page = pages_.slot(id);
     if (!page) page = spare_ ? std::move(spare_) : std::make_unique<Page>();
+    T* value = nullptr;
     if (unused_.empty()) {
-      auto& block = *blocks_.emplace_back(std::make_unique<std::array<T, block_size>>());
-      for (std::size_t i = block_size; i-- > 0;) unused_.push_back(&block[i]);
+      value = pool_.make();
+    } else {
+      value = unused_.back();
+      unused_.pop_back();
     }
-    T* value = unused_.back();
-    unused_.pop_back();
     ++page->count;
     page->values[id % page_size] = value;
     return *value;
@@ -129,7 +127,7 @@ class IdMap {
 
   PageDirectory<Page, 6> pages_;
   std::unique_ptr<Page> spare_;
-  std::vector<std::unique_ptr<std::array<T, block_size>>> blocks_;
+  Pool<T> pool_;
   std::vector<T*> unused_;
 };
 

@@ -88,7 +88,7 @@ TEST_CASE("saved-tensor-corrupted counts the steps, and spares other elements an
       const Tensor h = x + 1.0;
       const Tensor loss = sum(sin(h.slice(0, 0, 4, 2))) + sum(exp(x));  // related: `sin` keeps
       h.data().slice(0, 1, 4, 2).fill_(7.0);
-      h.data()[2].mul_(3.0);  // error[saved-tensor-corrupted]: through `.data` overwrites
+      h.data()[2].mul_(3.0);  // error[saved-tensor-corrupted]: through `data()` overwrites
       loss.backward();        // related: reads the new values
     }
     const Tensor y = tanh(x);
@@ -104,7 +104,7 @@ TEST_CASE("saved-tensor-corrupted sees a write through a pointer") {
   expect_from(__LINE__, [] {
     const Tensor y = tanh(parameter("x"));
     const Tensor loss = sum(y);
-    y.data().data_ptr<double>()[1] = 5;  // error[saved-tensor-corrupted]: silently wrong
+    y.data().data_ptr<double>()[1] = 5;  // error[saved-tensor-corrupted]: through a raw pointer
     loss.backward();
   });
 }
