@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 if TYPE_CHECKING:
     from gradsan._recorder.recording import Recording
-    from gradsan._recorder.writer import Writer
 
 OLDEST_TORCH = (2, 6)
 PACKAGE = os.path.dirname(os.path.abspath(__file__))
@@ -37,9 +36,8 @@ class Session:
 
         try:
             self.options = Options.take_from_environment(program)
-            self.writer: Writer | None = None
-            if self.options is not None:
-                self.writer = Writer(self.options, f"PyTorch {torch_version()}".strip())
+            framework = f"PyTorch {torch_version()}".strip()
+            self.writer = None if self.options is None else Writer(self.options, framework)
         except (OSError, ValueError) as error:
             refuse(f"cannot start the recording: {error}")
         self.recording: Recording | None = None
@@ -145,7 +143,7 @@ def require_torch() -> None:
 
 
 def import_package() -> None:
-    """Imports this very copy of gradsan without putting its neighbours, perhaps another Python's, on the path."""
+    """Imports this copy of gradsan without putting its neighbours, perhaps another Python's, on the path."""
     if "gradsan" not in sys.modules:
         spec = importlib.util.spec_from_file_location("gradsan", os.path.join(PACKAGE, "__init__.py"))
         assert spec is not None and spec.loader is not None
@@ -229,7 +227,7 @@ def without_own_frames(traceback: TracebackType | None) -> TracebackType | None:
 
 
 def hide_from_traceback() -> None:
-    """The interpreter prints the exception and sets the exit status; only the frames of gradsan are taken out."""
+    """The interpreter prints the exception and sets the exit status; only gradsan's frames are taken out."""
     hook = sys.excepthook
 
     def show(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:

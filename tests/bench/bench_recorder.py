@@ -2,8 +2,9 @@
 
     bench_recorder.py [MODEL...]      mlp, resnet18, gpt2
 
-The four ways take turns in one process, so that a drift of the machine hits them alike. A recorded step is timed after
-the first pass, with `--steps all`; the mean over 100 steps, the default window, includes the checked passes.
+The four ways take turns in one process, so that a drift of the machine hits them alike. A recorded step is
+timed after the first pass, with `--steps all`. The mean over 100 steps, the default window, includes the
+checked passes, which write their values.
 """
 
 import contextlib

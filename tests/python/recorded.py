@@ -1,4 +1,4 @@
-"""Records a piece of a test in the test's own process, and holds every trace to the promises of the format."""
+"""Records a piece of a test in its own process, and holds every trace to the promises of the format."""
 
 import contextlib
 import json
@@ -52,7 +52,7 @@ class Trace:
         return self.all("node", op=op["id"])[0]
 
     def changed(self):
-        """For each saved tensor that a pass found changed: its node's type, its name, the versions and the drift."""
+        """For each saved tensor found changed: its node's type, its name, both versions and the drift."""
         nodes = self.tables["node"]
         return [
             (nodes[run["node"]]["type"], saved["name"], saved["t"][VERSION], version, drift)

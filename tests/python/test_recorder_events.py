@@ -9,9 +9,10 @@ import pickle
 import numpy as np
 import pytest
 import torch
-from recorded import BASE, FLAGS, ID, STORAGE, recorded
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+
+from recorded import BASE, FLAGS, ID, STORAGE, recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -479,7 +480,8 @@ def test_the_line_that_keeps_a_graph_is_found(record):
 
 
 def test_mentions_cover_code_that_never_ran(record, tmp_path):
-    source = "import torch\ndef f(x, self):\n    return x.data, self.data, '.data'  # gradsan: ignore\ntorch.ones(1)\n"
+    source = "import torch\ndef f(x, self):\n    return x.data, self.data, '.data'  # gradsan: ignore\n"
+    source += "torch.ones(1)\n"
     (tmp_path / "program.py").write_text(source)
     with record() as trace:
         exec(compile(source, str(tmp_path / "program.py"), "exec"), {})

@@ -13,10 +13,10 @@ import weakref
 import numpy as np
 import pytest
 import torch
-from recorded import KNOWN, Trace, recorded
 from torch import nn
 
 from gradsan._recorder import Options, ops, runs, start, threads
+from recorded import KNOWN, Trace, recorded
 
 MODELS = ["cnn", "gan", "gnn", "gpt", "lstm", "mlp", "pinn", "transformer"]
 
@@ -200,7 +200,7 @@ def test_the_values_file_stays_under_its_limit(tmp_path, limit, checked, gaps):
 def test_a_fault_stops_the_recording_and_not_the_program(tmp_path, monkeypatch, capfd, cli, part):
     with recorded(tmp_path) as trace:
         train(2)
-        monkeypatch.setattr(f"gradsan._recorder.{part}", lambda *args: [][0])
+        monkeypatch.setattr(f"gradsan._recorder.{part}", lambda *args: [].pop())
         weight = train(3)
     assert torch.equal(weight, train(3))
     assert "IndexError" in trace.one("gap", what="recorder")["reason"]

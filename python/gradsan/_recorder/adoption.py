@@ -1,4 +1,4 @@
-"""Tensors that no recorded op computed. The node of a C++ Function or of TorchScript becomes an opaque function."""
+"""Tensors that no recorded op computed. A C++ Function or a TorchScript graph becomes an opaque function."""
 
 import re
 from typing import TYPE_CHECKING, Any

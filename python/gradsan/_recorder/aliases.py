@@ -1,4 +1,4 @@
-"""Memory that NumPy or a kernel can write without PyTorch knowing. It is compared with a copy, line by line."""
+"""Memory that NumPy or a kernel can write unknown to PyTorch. It is compared with a copy, line by line."""
 
 import collections
 import ctypes
@@ -54,7 +54,7 @@ class Alias:
 
     def is_needed(self) -> bool:
         storage = self.storage
-        return bool((storage.snapshot and storage.snapshot()) or unfinished_step(storage))
+        return bool((storage.live_snapshot()) or unfinished_step(storage))
 
     def is_open(self) -> bool:
         self.arrays = [array for array in self.arrays if array() is not None]
@@ -112,7 +112,7 @@ class Aliases:
             if self._clean[line] >= TRUSTED_AFTER:
                 return
             self._clean[line] += 1
-        if any([alias.differs() or not (alias.is_needed() and alias.is_open()) for alias in watched]):
+        if any(alias.differs() or not (alias.is_needed() and alias.is_open()) for alias in watched):
             self._rec.observe(self.compare, site)
 
     def compare(self, site: Callable[[], int]) -> None:
@@ -157,7 +157,7 @@ class Aliases:
     @staticmethod
     def _cover_what_is_needed(alias: Alias) -> None:
         storage = alias.storage
-        snapshot = storage.snapshot and storage.snapshot()
+        snapshot = storage.live_snapshot()
         if unfinished_step(storage):
             alias.cover(0, storage.nbytes())
         elif snapshot is not None:

@@ -56,7 +56,7 @@ def relevant_step(rec: "Recording", call: Call, from_cut: bool, opaque: bool) ->
     if call.written:
         if not call.tracked:
             hit = [step for ref in call.written if (step := unfinished_step(ref.storage))]
-        # An update of a parameter through `.data` is no part of any loss, and keeping it would copy the model.
+        # A parameter's update through `.data` is no part of any loss, and keeping it would copy the model.
         from_cut = from_cut and not any(ref.storage.leaf for ref in call.written)
     if not (call.tracked or forward is not None or hit or from_cut):
         return None

@@ -44,7 +44,7 @@ class Checks:
         self._expire(made)
 
     def begin_pass(self, roots: Iterable[Step], inside_checked: bool | None) -> tuple[bool, list[Step]]:
-        """Whether the pass is checked, and the steps that it depends on. `inside_checked` is None for an outermost pass."""
+        """Whether it is checked, and its steps. `inside_checked` is None for an outermost pass."""
         if not self.keeping or inside_checked is False:
             return False, []
         steps = reachable(roots, self._next_walk())
@@ -98,11 +98,7 @@ class Checks:
         graph = hash((frozenset([step.key for step in steps]), frozenset(self.marks)))
         self._counts[graph] += 1
         self._recent.append(graph)
-        self.expected = any(
-            _is_power_of_two(self._counts[other] + 1)
-            for other in self._recent
-            if other == graph or self._recent.count(other) > 1 or self._passes < RECENT_GRAPHS
-        )
+        self.expected = any(_is_power_of_two(self._counts[other] + 1) for other in self._recent)
         return _is_power_of_two(self._counts[graph])
 
     def _have_room(self, steps: list[Step]) -> bool:

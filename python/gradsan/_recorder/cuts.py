@@ -21,7 +21,7 @@ class Cuts:
         self._rec = recording
         self._tensors = recording.tensors
         self._of_leaf = Step(0, 0)  # the origin of what was cut from a leaf, which no pass finishes
-        # A detach inside PyTorch's C++, until the next op shows whether it is the first half of torch.tensor(t).
+        # A detach in PyTorch's C++, until the next op shows if it is the first half of torch.tensor(t).
         self.waiting: tuple[int, Ref, str, Ref, str] | None = None
         # What C++ has detached since the last node: the inputs of a TorchScript graph, if one is running.
         self.handed_over: collections.deque[Any] = collections.deque(maxlen=256)
@@ -170,7 +170,7 @@ class Cuts:
         if source.flags == COMPUTED or source.trail is not None:
             rec.checks.marks.add(site)
         step = result.trail = Step(site << 16, site)
-        step.deps += filter(None, (source.step, source.trail, source.base and source.base.step))
+        step.deps += filter(None, (source.step, source.trail, source.base.step if source.base else None))
         if source.flags & OF_LEAF and rec.checks.keeping:
             step.keep(moment, source)
             # Most such cuts serve an update of the leaf itself, which must not cost a copy of it.

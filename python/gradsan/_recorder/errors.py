@@ -10,9 +10,9 @@ from types import FrameType, TracebackType
 from typing import TYPE_CHECKING, Any
 
 from gradsan._recorder import numerics
+from gradsan._recorder.calls import Call, is_written
 from gradsan._recorder.mentions import parse_quietly
 from gradsan._recorder.modules import variables_of
-from gradsan._recorder.calls import Call, is_written
 from gradsan._recorder.runs import Pass
 from gradsan._recorder.sites import LIBRARY, USER, owner_of
 from gradsan._recorder.tensors import Tensor, physical
@@ -134,7 +134,8 @@ class Errors:
 
     def _write_from_source(self, error: BaseException, ended: bool = False) -> None:
         kind, positions = kind_of(error), _positions(error, ended)
-        op, tensors = "", []
+        op = ""
+        tensors: list[Any] = []
         if kind in _BEFORE_DISPATCH:
             visible = [p for p in positions if owner_of(p[0].f_code.co_filename) in (USER, LIBRARY)]
             op, tensors = _operands(visible[-1], kind) if visible else ("", [])

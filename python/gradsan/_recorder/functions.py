@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from gradsan._recorder import numerics
-from gradsan._recorder.nodes import FunctionNode, grad_fn_of
 from gradsan._recorder.adoption import adopt
 from gradsan._recorder.calls import Call
+from gradsan._recorder.nodes import FunctionNode, grad_fn_of
 from gradsan._recorder.patches import Patches
 from gradsan._recorder.plans import UNINITIALISED
 from gradsan._recorder.saving import Hooks, Region
@@ -183,7 +183,7 @@ class Functions:
         ]
         reason = f',"opaque":{quote(forward.reason)}' if forward.reason else ""
         rec.out.put(
-            f'{{"e":"function_end","function":{forward.id},"out":[{",".join([text for _, text in described])}],'
+            f'{{"e":"function_end","function":{forward.id},"out":[{",".join([t for _, t in described])}],'
             f'"dirty":{dirty}{reason}}}'
         )
         for ref in refs:

@@ -100,7 +100,7 @@ class GradientHooks:
         return watched
 
     def _remember(self, watched: Watched, given: Sequence[Any]) -> list[tuple[Any, int, Any]]:
-        """Each gradient with its version, and in a checked pass a copy, which shows even a write through `.data`."""
+        """Each gradient, its version and, in a checked pass, a copy that shows a write through `.data`."""
         run = self._rec.runs.current
         copied = run is not None and run.checked
         return [

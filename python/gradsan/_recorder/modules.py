@@ -100,7 +100,7 @@ class Modules:
     def _root_of(self, module: Any) -> Any:
         for _ in range(MAX_DEPTH):
             link = self._entry(module).parent
-            parent = link and link()
+            parent = None if link is None else link()
             if parent is None or not any(child is module for child in parent._modules.values()):
                 break
             module = parent
@@ -153,7 +153,7 @@ class Modules:
                     self._rec.out.event("name", tensor=ref.id, name=prefix + key)
 
     def _root_name(self, root: Any) -> str:
-        """Empty, unless the program has several models, whose parameters would otherwise share their names."""
+        """Empty, unless the program has several models, whose parameters would else share names."""
         declared = self._entry(root).declared
         if declared is not None:
             return declared[0]
@@ -221,5 +221,5 @@ def variables_of(frame: FrameType) -> dict[str, Any]:
     names = frame.f_locals
     found = {name: value for name, value in names.items() if isinstance(name, str)}
     if type(names) is dict and frame.f_code.co_flags & inspect.CO_OPTIMIZED and frame.f_trace is None:
-        names.clear()  # before Python 3.13 this is a copy that stays on the frame, and would keep its values alive
+        names.clear()  # before Python 3.13, a copy that stays on the frame and keeps its values alive
     return found

@@ -55,7 +55,7 @@ class Nodes:
 
     def find(self, node: Any) -> Step | None:
         token = node.metadata.get(self._key)
-        return None if token is None else token.step  # type: ignore[no-any-return]
+        return None if token is None else token.step
 
     def step_of(self, node: Any) -> Step:
         """Declares the node, and those behind it, if they were made out of sight."""
@@ -88,7 +88,7 @@ class Nodes:
         """Writes the nodes that autograd has made for an op since it returned."""
         targets = call.outputs
         if call.written:
-            # Of a written view only the base: autograd may hold the view's lock now, to replay it on the new base.
+            # Of a written view only the base: autograd may be holding the view's lock, to replay it.
             written = {ref.id: ref.base or ref for ref in call.written}
             targets = [*written.values(), *(ref for ref in targets if ref.id not in written)]
         made: dict[Any, list[tuple[Ref, int]]] = {}
@@ -168,7 +168,7 @@ class Nodes:
 
 
 def match_edges(edges: Sequence[Edge], operands: Sequence[Any]) -> list[int | None]:
-    """For each edge of a node, the position of the operand that it leads to. `operands` come from `edge_of`."""
+    """For each edge of a node, the position of its operand. `operands` come from `edge_of`."""
     positions: list[int | None] = []
     for step, output in edges:
         candidates = (

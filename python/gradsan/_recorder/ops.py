@@ -79,7 +79,7 @@ class Ops(Mode):
         self.waiting[get_ident()] = call
 
     def write_summary(self, name: str, site: int, operands: list[str], results: str, extras: str) -> None:
-        """An op that stands for work done out of the mode: a view of its operand, or else a write to them all."""
+        """An op for work done out of the mode: a view of its operand, or else a write to them all."""
         if name not in self._defs:
             effect: dict[str, Any] = {"view": True} if results else {"writes": [0]}
             number = self._defs[name] = len(self._defs) + 1
@@ -101,7 +101,7 @@ class Ops(Mode):
         call = self.waiting.get(get_ident())
         if call is None or (caller is not None and call.caller != (id(caller.f_code), caller.f_lasti)):
             return False
-        return any([ref.key == id(tensor) for ref in call.outputs + call.written])
+        return id(tensor) in [ref.key for ref in call.outputs + call.written]
 
     def _is_idle(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
         """In a step or a pass, an op under no_grad matters only if it writes to what the trace knows."""
@@ -110,7 +110,7 @@ class Ops(Mode):
         if not plan.writes:
             return plan.training is None
         known = self._tensors.known_storage
-        return not any([known(t) or t.is_sparse for t in plan.written(plan.writes, args, kwargs)])
+        return not any(known(t) or t.is_sparse for t in plan.written(plan.writes, args, kwargs))
 
     def _record(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any], caller: Any) -> Any:
         rec = self._rec

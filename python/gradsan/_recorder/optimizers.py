@@ -31,7 +31,9 @@ class Optimizer:
 class OpenStep:
     def __init__(self, optimizer: Optimizer, frame: FrameType, site: int, written: bool) -> None:
         self.optimizer, self.frame, self.site, self.written = optimizer, frame, site, written
-        self.updated: list[tuple[Ref, str, int]] | None = None  # with their versions, if it runs out of the mode
+        self.updated: list[tuple[Ref, str, int]] | None = (
+            None  # with their versions, if it runs out of the mode
+        )
 
 
 class Optimizers:
@@ -101,7 +103,7 @@ class Optimizers:
     def _open(self, optimizer: Any, frame: FrameType, closure: bool) -> OpenStep:
         rec, steps = self._rec, self._rec.local.steps
         entry = self._entry(optimizer)
-        # A subclass calls the step of its parent, and after a skip the first step belongs to a pass not recorded.
+        # A subclass calls its parent's step, and the first step after a skip has no recorded pass.
         written = all(other.optimizer is not entry for other in steps)
         written = written and (rec.passes.recorded > 0 or not rec.options.skip)
         step = OpenStep(entry, frame, rec.sites.here(), written)
@@ -119,7 +121,7 @@ class Optimizers:
         return step
 
     def _prepare_summary(self, step: OpenStep, params: list[Any]) -> None:
-        """PyTorch's own optimizers write to the parameters that have a gradient, and to their private state."""
+        """PyTorch's optimizers write to the parameters that have a gradient, and to their own state."""
         self._rec.aliases.compare(self._rec.sites.here)
         step.updated = []
         for param in params:
@@ -155,7 +157,13 @@ class Optimizers:
 def _only_updates(optimizer: Any) -> bool:
     """Whether no code of the program's runs in the step, and every group is updated in the same way."""
     hooks = (optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks)
-    if any(hooks) or _optimizer_module._global_optimizer_post_hooks or len(_optimizer_module._global_optimizer_pre_hooks) > 1:
+    if (
+        any(hooks)
+        or _optimizer_module._global_optimizer_post_hooks
+        or len(_optimizer_module._global_optimizer_pre_hooks) > 1
+    ):
         return False
-    kinds = {(bool(group.get("differentiable")), bool(group.get("fused"))) for group in optimizer.param_groups}
+    kinds = {
+        (bool(group.get("differentiable")), bool(group.get("fused"))) for group in optimizer.param_groups
+    }
     return len(kinds) == 1 and not kinds.pop()[0]

@@ -92,7 +92,7 @@ class Passes:
         run = rec.observe(self._begin, request)
         if run is None:
             return engine(request.roots, *args, **kwargs)
-        # Built-in nodes run outside the mode. The program's own code in a pass puts it back, until its node ends.
+        # Built-in nodes run outside the mode. The program's code in a pass puts it back until its node ends.
         was_on = rec.ops.leave() if not request.create else False
         outer = (local.forward, local.grad_asked, rec.sites.of_running_node)
         local.forward, local.grad_asked = None, request.create
@@ -122,7 +122,7 @@ class Passes:
             rec.local.forward.obscure("it runs a backward pass of its own")
         roots = [root for root in request.roots if isinstance(root, Tensor)]
         edges = [self._edge(root, request) for root in request.roots]
-        checked, steps = rec.checks.begin_pass([s for s, _ in edges if s], parent and parent.checked)
+        checked, steps = rec.checks.begin_pass([s for s, _ in edges if s], parent.checked if parent else None)
         if checked and (len(roots) < len(edges) or any(physical(root).is_meta for root in roots)):
             checked = False
             reason = (
@@ -147,7 +147,7 @@ class Passes:
         }
         rec.out.put(
             f'{{"e":"backward","id":{run.id},"site":{run.site},"roots":[{described[0]}],'
-            f'"nodes":{[[step.node if step else 0, output] for step, output in edges]},"inputs":[{described[1]}],'
+            f'"nodes":{[[s.node if s else 0, output] for s, output in edges]},"inputs":[{described[1]}],'
             f'"parent":{parent.id if parent else 0}'
             + "".join([f',"{name}":true' for name, value in flags.items() if value])
             + "}"

@@ -13,6 +13,7 @@ class _Property(property):
     """Has the attributes of a C descriptor that torch._dynamo and torch.overrides read."""
 
     __objclass__: type
+    __name__: str
 
 
 class Patches:
@@ -38,7 +39,7 @@ class Patches:
         self._undo.append(restore)
 
     def wrap(self, owner: Any, name: str, replacement: Function, static: bool = False) -> None:
-        """`replacement` gets the original as its first argument. An attribute that this version lacks is skipped."""
+        """`replacement` gets the original as its first argument. A name that this version lacks is skipped."""
         original = getattr(owner, name, None)
         if original is None:
             return
@@ -57,8 +58,8 @@ class Patches:
             functools.partial(put, original.__set__) if put else original.__set__,
             original.__delete__,
         )
-        vars(replacement).update(__objclass__=original.__objclass__, __name__=name, __doc__=original.__doc__)
-        replacement.__name__ = name
+        replacement.__objclass__, replacement.__name__ = original.__objclass__, name
+        replacement.__doc__ = original.__doc__
         self.set(owner, name, replacement)
 
     def undo(self) -> None:

@@ -10,10 +10,13 @@ from gradsan._recorder.writer import Writer, quote
 
 # Ops whose derivative depends on which side of a kink or a jump a floating operand lies.
 KINKS = frozenset(
-    """abs amax amin aminmax ceil celu clamp clamp_max clamp_min copysign elu floor floor_divide fmax fmin fmod
+    """
+    abs amax amin aminmax ceil celu clamp clamp_max clamp_min copysign elu floor floor_divide fmax fmin fmod
     frac grid_sampler_2d hardshrink hardsigmoid hardswish hardtanh heaviside huber_loss leaky_relu
-    linalg_vector_norm max maximum median min minimum multi_margin_loss nanmedian remainder round scatter_reduce
-    sgn sign smooth_l1_loss softshrink threshold trunc _cdist_forward _pdist_forward _prelu_kernel""".split()
+    linalg_vector_norm max maximum median min minimum multi_margin_loss nanmedian remainder round
+    scatter_reduce sgn sign smooth_l1_loss softshrink threshold trunc _cdist_forward _pdist_forward
+    _prelu_kernel
+    """.split()
 )
 # Their schemas do not say that they write the running statistics when training.
 BATCH_NORMS = frozenset(("native_batch_norm", "cudnn_batch_norm", "miopen_batch_norm"))

@@ -134,7 +134,7 @@ class Recording:
             self._counting.undo()
 
     def observe(self, action: Callable[..., T], *args: Any) -> T | None:
-        """Runs a piece of the recorder, after the last op's node is written. None if this thread is not recorded."""
+        """Runs a piece of the recorder once the last op has its node. None if this thread is unrecorded."""
         return self.observe_now(self._settled, action, args) if self.active else None
 
     def settle(self) -> None:
@@ -157,7 +157,7 @@ class Recording:
             local.turn.release()
 
     def silently(self, function: Callable[..., T], *args: Any, **kwargs: Any) -> T:
-        """Calls into PyTorch for the program, and leaves out the ops and patches that the call goes through."""
+        """Calls into PyTorch for the program, leaving out the ops and patches on the way."""
         local = self.local
         silent, local.silent = local.silent, True
         try:

@@ -1,4 +1,4 @@
-"""What happens at each node of a backward pass: `run` and `non_finite` events, and the gradients of a check."""
+"""What happens at each node of a backward pass: `run` and `non_finite` events, and a check's gradients."""
 
 import functools
 import re
@@ -20,9 +20,11 @@ if TYPE_CHECKING:
 # These only move, mask or add up the gradient, so their results need a look only once a pass is not finite.
 _HARMLESS = frozenset(
     f"{name}Backward0"
-    for name in """Add Alias AsStrided Cat Clone ConstantPadNd Expand MaskedFill Mean Neg Permute Relu ReshapeAlias
-    Select Slice Split SplitWithSizes Squeeze Stack Sub Sum T Transpose Unbind UnsafeSplit UnsafeView Unsqueeze View
-    Where""".split()
+    for name in """
+    Add Alias AsStrided Cat Clone ConstantPadNd Expand MaskedFill Mean Neg Permute Relu ReshapeAlias Select
+    Slice Split SplitWithSizes Squeeze Stack Sub Sum T Transpose Unbind UnsafeSplit UnsafeView Unsqueeze
+    View Where
+    """.split()
 ) | {"AccumulateGrad", "MeanBackward1", "SqueezeBackward1", "SumBackward1"}
 
 _CURRENT_VERSION = re.compile(r"is at version (\d+)")
@@ -57,7 +59,7 @@ class Runs:
         self._on_leaves: weakref.WeakValueDictionary[int, OwnHook] = weakref.WeakValueDictionary()
 
     def release(self) -> None:
-        """A leaf's node can pass from each graph to the next, and would call its hook to the program's end."""
+        """A leaf's node can pass from each graph to the next, and would call its hook for ever."""
         for hook in list(self._on_leaves.values()):
             hook.remove()
 
@@ -177,7 +179,9 @@ class Runs:
             moved = _is_moved(saved)
             raw = ref.storage() if moved else snapshot.storage()
             before = snapshot.read(*saved.extent)
-            after = raw and numerics.copy_bytes(raw, *(ref.extent if moved else saved.extent))
+            after = (
+                None if raw is None else numerics.copy_bytes(raw, *(ref.extent if moved else saved.extent))
+            )
             layouts = (saved.layout, ref.layout if moved else saved.layout)
             drift = numerics.drift(None if before is None else bytes(before), after, layouts)
         return f"[{index},{_version_now(node, saved)},{real(drift)}]"
@@ -191,7 +195,7 @@ def _all_finite(gradients: Sequence[Any]) -> bool:
 
 
 def _is_moved(saved: Saved) -> bool:
-    """A node holds a saved input itself, and so follows `t.data = x`. Of an output it holds only the storage."""
+    """A node holds a saved input itself, and so follows `t.data = x`; of an output, only the storage."""
     return not saved.text.startswith(saved.ref.head) and not saved.is_output
 
 
@@ -213,6 +217,6 @@ def _version_now(node: Any, saved: Saved) -> int:
         found = _CURRENT_VERSION.search(str(error))
         return int(found[1]) if found else saved.version
     except AttributeError:  # an older CopySlices, whose view shares its version with its base
-        base = saved.ref.base and saved.ref.base()
+        base = None if saved.ref.base is None else saved.ref.base()
         return saved.version if base is None else int(base._version)
     return saved.version

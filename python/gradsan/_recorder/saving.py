@@ -19,8 +19,10 @@ _SAVE_RESULT = frozenset(
     "celu elu exp exp2 expm1 leaky_relu reciprocal relu rsqrt selu sigmoid sqrt tan tanh".split()
 )
 _SAVE_OPERANDS = frozenset(
-    """addcdiv addcmul addmm baddbmm div index_add index_copy index_fill index_put masked_fill masked_scatter mul
-    pow scatter scatter_add""".split()
+    """
+    addcdiv addcmul addmm baddbmm div index_add index_copy index_fill index_put masked_fill masked_scatter
+    mul pow scatter scatter_add
+    """.split()
 )
 _SAVE_ONLY_INDICES = frozenset(
     "index_add index_copy index_fill index_put masked_fill masked_scatter scatter scatter_add".split()
@@ -30,7 +32,7 @@ MAX_STASHED = 256  # objects searched on one `ctx`
 
 
 class Region:
-    """Checkpointed code, which runs again in backward on whatever the tensors from outside it hold by then."""
+    """Checkpointed code, which runs again in backward on what the tensors from outside hold by then."""
 
     def __init__(self, start: int) -> None:
         self._start = start
@@ -212,7 +214,7 @@ class Saving:
             local.silent = local.silent and not hooks.silenced
 
     def _silent(self, unpack: Function) -> Function:
-        """The recomputation of a checkpoint is told apart by the hooks that it pushes, so it is not wrapped."""
+        """A checkpoint's recomputation is told apart by the hooks that it pushes, so it is not wrapped."""
         if getattr(unpack, "__qualname__", "").startswith("_checkpoint_hook"):
             return unpack
         return functools.wraps(unpack)(lambda packed: self._rec.silently(unpack, packed))

@@ -37,7 +37,7 @@ class Snapshot:
 
 
 def take(storage: Storage, begin: int, end: int) -> Snapshot:
-    snapshot = storage.snapshot and storage.snapshot()
+    snapshot = storage.live_snapshot()
     if snapshot is None:
         raw: Any = storage()
         raw._fix_weakref()  # older versions would free the memory under an object reached by a weak reference
@@ -54,8 +54,8 @@ def take(storage: Storage, begin: int, end: int) -> Snapshot:
 
 
 def before_write(storage: Storage, earlier: tuple[int, bytes] | None = None) -> None:
-    """Ends a generation. `earlier` has an offset and the old bytes from there, if the write is already done."""
-    snapshot = storage.snapshot and storage.snapshot()
+    """Ends a generation. If the write is already done, `earlier` has an offset and the old bytes there."""
+    snapshot = storage.live_snapshot()
     if snapshot is not None:
         if earlier is None:
             snapshot.copy = numerics.copy_bytes(snapshot.raw, snapshot.begin, snapshot.end)

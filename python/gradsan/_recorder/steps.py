@@ -1,4 +1,4 @@
-"""The recorder's own picture of the graph: what a pass depends on, and the values that its check would need."""
+"""The recorder's own picture of the graph: what a pass depends on, and the values that its check needs."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
@@ -131,7 +131,7 @@ class Step:
 
 def unfinished_step(storage: Storage) -> Step | None:
     """The step that computed a storage, if it lies in a graph that a pass may still run."""
-    step = storage.step and storage.step()
+    step = None if storage.step is None else storage.step()
     return step if step is not None and not step.done else None
 
 

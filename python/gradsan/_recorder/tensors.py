@@ -60,6 +60,9 @@ class Storage(weakref.ref[Any]):
     trail: "Step | None"  # the last write of a value that came from a cut
     alias: "Alias | None"
 
+    def live_snapshot(self) -> "Snapshot | None":
+        return None if self.snapshot is None else self.snapshot()
+
     def nbytes(self) -> int:
         raw = self()
         return 0 if raw is None else raw.nbytes()
@@ -116,7 +119,7 @@ def physical(tensor: Any) -> Any:
 
 
 def storage_of(tensor: Any) -> Any:
-    """None for sparse, nested, symbolic zero and MKL-DNN tensors, and for subclasses that hold no elements themselves."""
+    """None for sparse, nested, symbolic zero and MKL-DNN tensors, and for subclasses that wrap others."""
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not _ordinary_dispatch:
         return None
     try:
@@ -226,7 +229,7 @@ class Tensors:
 
     @staticmethod
     def _under_constant(view: Any, ref: Ref, base: int) -> tuple[int, int]:
-        """The flags and base of `x = data.view(-1, 1).requires_grad_()`, a leaf of its own, and of its views."""
+        """Flags and base of `x = data.view(-1, 1).requires_grad_()`, a leaf itself, and of its views."""
         # On a view, `is_leaf` takes a lock that autograd holds while it replays the view of a subclass.
         if not ref.leaf and ref.step is None and ref.storage.id and view.is_leaf:
             ref.leaf = ref.id

@@ -16,10 +16,10 @@ class ThreadState(threading.local):
     def __init__(self) -> None:
         thread = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
         of_engine = thread is None or isinstance(thread, threading._DummyThread)
-        # A Python thread is silent until it joins. The engine's device threads work for a thread that has the turn.
+        # A Python thread is silent until it joins. The engine's threads work for one that has the turn.
         self.silent = not of_engine
         self.joined = False
-        self.turn: Any = threading.RLock()
+        self.turn = threading.RLock()
         self.patient = True
         self.module = 0
         self.forward: Forward | None = None  # the innermost custom Function
@@ -31,7 +31,7 @@ class ThreadState(threading.local):
         self.line: tuple[CodeType, int] | None = None  # of the user's code, while lines are followed
         self.grad_asked = True  # the grad mode that Python code last set
 
-    def join(self, turn: Any) -> None:
+    def join(self, turn: "threading.RLock") -> None:
         self.turn, self.silent, self.joined = turn, False, True
 
     def take_turn(self) -> bool:

@@ -1,4 +1,4 @@
-"""torch.func. Its wrappers never reach the dispatch mode, so the graph that they carry is rebuilt from the ops."""
+"""torch.func. Its wrappers never reach the dispatch mode, so their graph is rebuilt from the ops."""
 
 import contextlib
 import itertools
@@ -12,9 +12,9 @@ from torch._functorch import vmap as vmap_module
 from torch._functorch.pyfunctorch import temporarily_pop_interpreter_stack
 from torch.utils._pytree import tree_leaves
 
+from gradsan._recorder.calls import Call
 from gradsan._recorder.functions import Forward
 from gradsan._recorder.nodes import Edge, Token, grad_fn_of
-from gradsan._recorder.calls import Call
 from gradsan._recorder.patches import Function, Patches
 from gradsan._recorder.steps import Step
 from gradsan._recorder.tensors import COMPUTED, LEAF, Ref, Tensor, is_wrapped, physical
@@ -64,7 +64,7 @@ class Transforms:
         )
 
     def note_op(self, call: Call) -> None:
-        """The nodes of the wrappers were made just before this op ran, and are found again by their numbers."""
+        """The wrappers' nodes were made just before this op ran, and are found again by their numbers."""
         call.virtual_edges = self._edges(call.operands)
         number = _sequence_number()
         if call.step is not None and call.tracked:
@@ -180,7 +180,7 @@ class Transforms:
         return level
 
     def _wrap_input(self, wrap: Function, value: Any, level: int) -> Any:
-        """Gives each argument a tensor of its own, since the function may use the same one as a constant too."""
+        """Gives each argument a tensor of its own: the function may use the same one as a constant too."""
         rec = self._rec
         wanted = rec.watching() and self._tensors.transform and _is_at_grad_level(level)
         if not wanted or type(value) not in (Tensor, torch.nn.Parameter) or not value.is_floating_point():

@@ -103,7 +103,7 @@ class Writer:
         return self._values_limit - self._values_size
 
     def store(self, data: Any, owner: Hashable) -> int | None:
-        """Where these bytes lie in the values file, if they fit. Bytes that `owner` stored before are shared."""
+        """Where these bytes lie in the values file, if they fit. What `owner` stored before is shared."""
         if self.muted:
             return 0
         if owner in self._positions and self._holds(self._positions[owner], data):

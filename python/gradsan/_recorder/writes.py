@@ -36,7 +36,7 @@ class Writes:
             self._tensors.place(tensor, self._tensors.ref(tensor))
 
     def foreign(self, how: str, location: str, storage: Storage, ranges: list[tuple[int, int]]) -> None:
-        """Writes the event for bytes that have changed without an op. `location` has its `site` and `lib` keys."""
+        """The event for bytes that have changed without an op. `location` has its `site` and `lib` keys."""
         rec = self._rec
         moment = rec.next_moment()
         spans = [list(span) for span in ranges]
