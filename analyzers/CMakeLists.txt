@@ -8,8 +8,5 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.cpp)
 add_library(gradsan_analyzers STATIC ${sources})
 target_include_directories(gradsan_analyzers PUBLIC ${PROJECT_SOURCE_DIR})
 target_link_libraries(gradsan_analyzers
-  PUBLIC fmt::fmt Boost::headers Threads::Threads
+  PUBLIC gradsan_engine fmt::fmt Boost::headers Threads::Threads
   PRIVATE simdjson::simdjson ZLIB::ZLIB)
-if(TARGET gradsan_engine)
-  target_link_libraries(gradsan_analyzers PUBLIC gradsan_engine)
-endif()

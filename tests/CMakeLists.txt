@@ -9,11 +9,9 @@ target_compile_definitions(gradsan_test_main PUBLIC GRADSAN_SOURCE_DIR="${PROJEC
 # Makes the program FOLDER_test from tests/FOLDER/*_test.cpp, linked against LIBRARY.
 function(gradsan_add_tests folder library)
   file(GLOB sources CONFIGURE_DEPENDS ${folder}/*_test.cpp)
-  if(sources AND TARGET ${library})
-    add_executable(${folder}_test ${sources})
-    target_link_libraries(${folder}_test PRIVATE gradsan_test_main ${library})
-    add_test(NAME ${folder} COMMAND ${folder}_test)
-  endif()
+  add_executable(${folder}_test ${sources})
+  target_link_libraries(${folder}_test PRIVATE gradsan_test_main ${library})
+  add_test(NAME ${folder} COMMAND ${folder}_test)
 endfunction()
 
 gradsan_add_tests(engine gradsan_engine)
@@ -24,7 +22,5 @@ gradsan_add_tests(check gradsan_analyzers)
 gradsan_add_tests(viz gradsan_viz)
 
 foreach(folder bench engine fuzz parity)
-  if(EXISTS ${CMAKE_CURRENT_SOURCE_DIR}/${folder}/CMakeLists.txt)
-    add_subdirectory(${folder})
-  endif()
+  add_subdirectory(${folder})
 endforeach()

@@ -62,14 +62,14 @@ bool is_bound(std::string_view parameter) {
          parameter == "lambd" || parameter == "other";
 }
 
-std::vector<Tensor> on_engine(const Step& step, const std::vector<Tensor>& operands, const trace::Tables& tables) {
+std::vector<Tensor> on_engine(const Step& step, const std::vector<Tensor>& operands,
+                              const trace::Tables& tables) {
   const trace::Def& def = tables.defs[step.def];
   const std::string_view name = functional_name(def);
-  
+
   const bool decides = !step.in.empty() && (compares(name) || has_kink(def, step.args));
   std::vector<Arg> args;
   for (std::size_t i = 0; i < std::min(step.args.size(), def.params.size()); ++i) {
-    
     args.push_back(convert(step.args[i], operands));
     if (decides && step.args[i].kind == Kind::real && is_bound(def.params[i])) {
       args.back() = as_compared(step.args[i].real, roundoff(tables.layouts[step.in[0].ref.layout].dtype));
@@ -86,7 +86,8 @@ Tensor select_by(const Tensor& x, const Tensor& indices, int trailing, const tra
   }
   if (x.dim() == 0 || dim_argument == nullptr) return x.clone();
   const std::int64_t dim = dim_argument->integer;
-  return indices.dim() == x.dim() ? gather(x, dim, indices) : gather(x, dim, indices.unsqueeze(dim)).squeeze(dim);
+  return indices.dim() == x.dim() ? gather(x, dim, indices)
+                                  : gather(x, dim, indices.unsqueeze(dim)).squeeze(dim);
 }
 
 }  // namespace
@@ -102,7 +103,8 @@ std::vector<Tensor> call(const Instruction& instruction, const std::vector<Tenso
   if (name == "native_dropout") {
     const trace::Arg* p = argument(def, step.args, "p");
     const trace::Arg* train = argument(def, step.args, "train");
-    const bool drops = p != nullptr && p->real < 1 && (train == nullptr || train->kind == Kind::none || train->integer != 0);
+    const bool drops =
+        p != nullptr && p->real < 1 && (train == nullptr || train->kind == Kind::none || train->integer != 0);
     return {operands[0] * choice * (drops ? 1 / (1 - p->real) : 1.0), choice};
   }
   if (verify) {

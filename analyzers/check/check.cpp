@@ -39,7 +39,8 @@ void check_given(const Setting& setting, const Step& step, Tally& tally) {
   ++tally.given;
   std::string reason = def.random ? "it draws random numbers" : "the engine lacks this op";
   if (touches_complex(step, setting.tables)) reason = "the engine has no complex tensors";
-  if (step.body) { const auto failure = attempt([&] { check_function(setting, step); });
+  if (step.body) {
+    const auto failure = attempt([&] { check_function(setting, step); });
     if (!failure) {
       ++tally.replayed;
       return;
@@ -50,7 +51,8 @@ void check_given(const Setting& setting, const Step& step, Tally& tally) {
     ++tally.probed;
     return;
   }
-  for (const Operand& operand : step.in) setting.ledger.downgrade(leaves_behind(operand), Verdict::inconclusive);
+  for (const Operand& operand : step.in)
+    setting.ledger.downgrade(leaves_behind(operand), Verdict::inconclusive);
 }
 
 void check_pass(const Setting& setting) {
@@ -67,7 +69,8 @@ void check_pass(const Setting& setting) {
   }
 
   CheckResult& result = setting.ledger.result();
-  const std::uint64_t replayed = tally.replayed + (failure ? 0 : pass.nodes - std::min(pass.nodes, tally.given));
+  const std::uint64_t replayed =
+      tally.replayed + (failure ? 0 : pass.nodes - std::min(pass.nodes, tally.given));
   result.coverage.nodes += pass.nodes;
   result.coverage.replayed += replayed;
   result.coverage.probed += tally.probed;

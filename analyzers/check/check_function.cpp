@@ -23,8 +23,8 @@ bool has_op(const Program& program, bool (*trait)(std::string_view)) {
   });
 }
 
-// A forward that rounds, or whose output follows an input only through signs, masks or draws, has no derivative
-// worth passing on, so another gradient in its place is meant.
+// A forward that rounds, or whose output follows an input only through signs, masks or draws, has no
+// derivative worth passing on, so another gradient in its place is meant.
 bool is_straight_through(const Program& program, const Evaluation& base, std::size_t target,
                          const Comparison& gradient) {
   if (gradient.wrong.empty()) return false;
@@ -46,18 +46,22 @@ bool iterates(const Program& program) {
   });
 }
 
-// A solver's backward is the derivative of the solution. That of its iterations is another where they bisect, and
-// only close to it where they stop early. Returns true if finite differences side with the recorded gradient.
-bool verify_solver(const Program& free, Evaluation base, const std::vector<Comparison>& gradients, std::uint64_t seed) {
+// A solver's backward is the derivative of the solution. That of its iterations is another where they bisect,
+// and only close to it where they stop early. Returns true if finite differences side with the recorded
+// gradient.
+bool verify_solver(const Program& free, Evaluation base, const std::vector<Comparison>& gradients,
+                   std::uint64_t seed) {
   double error = 0;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     if (gradients[i].verdict == Verdict::pass) continue;
     error = std::max(error, gradients[i].relative_error());
-    for (const std::size_t variable : free.targets[i].variables) base.gradients[variable] = gradients[i].recorded;
+    for (const std::size_t variable : free.targets[i].variables)
+      base.gradients[variable] = gradients[i].recorded;
   }
   if (differences_confirm(free, base, seed)) return true;
   if (error < truncation_error) {
-    throw Unverifiable(fmt::format("its gradient is off by {:.2g}%, which may come from where its loop stops", 100 * error));
+    throw Unverifiable(
+        fmt::format("its gradient is off by {:.2g}%, which may come from where its loop stops", 100 * error));
   }
   return false;
 }
@@ -86,15 +90,17 @@ void excuse_kinks(const Program& free, std::vector<Comparison>& gradients, std::
   }
 }
 
-// A forward may read one triangle of a symmetric matrix while backward shares the gradient between both. Along
-// every change that keeps the matrix symmetric, that is the same gradient.
+// A forward may read one triangle of a symmetric matrix while backward shares the gradient between both.
+// Along every change that keeps the matrix symmetric, that is the same gradient.
 void excuse_symmetry(const Program& program, const Target& target, Comparison& gradient) {
   const std::vector<std::int64_t>& sizes = target.geometry.sizes;
   if (gradient.verdict == Verdict::pass || sizes.size() < 2 || sizes.back() != sizes[sizes.size() - 2] ||
       target.variables.empty()) {
     return;
   }
-  const auto matrix = [&](const Tensor& flat) { return read(flat, target.geometry.flattened(), target.geometry); };
+  const auto matrix = [&](const Tensor& flat) {
+    return read(flat, target.geometry.flattened(), target.geometry);
+  };
   const Tensor value = matrix(program.slots[program.variables[target.variables[0]].slot].value);
   const Tensor error = matrix(gradient.recorded - gradient.reference);
   const double tolerance = base_tolerance(program.roundoff);
@@ -117,7 +123,8 @@ std::optional<double> confirm_worst(const Program& free, const Evaluation& base,
     const Slopes wide = slopes_at(free, base, target, position, 1e-5);
     const Slopes narrow = slopes_at(free, base, target, position, 1e-6);
     const bool smooth = std::abs(narrow.left - narrow.right) <= allowed;
-    if (smooth && std::abs(narrow.central() - reference) <= allowed && std::abs(wide.central() - reference) <= allowed) {
+    if (smooth && std::abs(narrow.central() - reference) <= allowed &&
+        std::abs(wide.central() - reference) <= allowed) {
       return narrow.central();
     }
     if (smooth) gradient.unclear.push_back(position);
@@ -135,17 +142,22 @@ struct WrongInput {
   double numerical = 0;
 };
 
-void report(const Setting& setting, const Step& function, const std::vector<WrongInput>& inputs, double roundoff) {
+void report(const Setting& setting, const Step& function, const std::vector<WrongInput>& inputs,
+            double roundoff) {
   const auto subject = [&](const WrongInput& input) {
     return "the gradient of " + name_of_input(setting, function, input.target->index);
   };
-  const auto fault = [&](const WrongInput& input) { return fault_in(*input.gradient, input.target->geometry, roundoff); };
+  const auto fault = [&](const WrongInput& input) {
+    return fault_in(*input.gradient, input.target->geometry, roundoff);
+  };
   const WrongInput& first = inputs.front();
   Finding finding = blame(setting, function, subject(first), fault(first));
-  add_evidence(finding, *first.gradient, first.target->geometry, first.gradient->wrong.front(), first.numerical);
+  add_evidence(finding, *first.gradient, first.target->geometry, first.gradient->wrong.front(),
+               first.numerical);
   std::vector<TensorRef> leaves;
   for (const WrongInput& input : inputs) {
-    if (&input != &first) finding.details.push_back(fmt::format("Also, {} {}.", subject(input), fault(input)));
+    if (&input != &first)
+      finding.details.push_back(fmt::format("Also, {} {}.", subject(input), fault(input)));
     const std::vector<TensorRef> behind = leaves_behind(function.in[input.target->index]);
     leaves.insert(leaves.end(), behind.begin(), behind.end());
   }
@@ -155,7 +167,8 @@ void report(const Setting& setting, const Step& function, const std::vector<Wron
   setting.ledger.mismatch(setting.pass, function, std::move(finding));
 }
 
-Verdict examine(const Setting& setting, const Step& function, const Program& free, const Evaluation& base, std::vector<Comparison>& gradients) {
+Verdict examine(const Setting& setting, const Step& function, const Program& free, const Evaluation& base,
+                std::vector<Comparison>& gradients) {
   excuse_kinks(free, gradients, setting.seed);
   std::vector<WrongInput> wrong;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
@@ -171,7 +184,8 @@ Verdict examine(const Setting& setting, const Step& function, const Program& fre
   for (const Comparison& gradient : gradients) {
     if (!gradient.finite) throw Unverifiable("its gradient is not finite");
     if (gradient.verdict != Verdict::pass) {
-      throw Unverifiable("its gradient is off by more than rounding explains, but too little to be sure of an error");
+      throw Unverifiable(
+          "its gradient is off by more than rounding explains, but too little to be sure of an error");
     }
   }
   return Verdict::pass;
@@ -180,7 +194,8 @@ Verdict examine(const Setting& setting, const Step& function, const Program& fre
 }  // namespace
 
 Verdict check_function(const Setting& setting, const Step& function) {
-  const Program program = plan_function(setting.pass, function, setting.tables, setting.values, Choices::recorded);
+  const Program program =
+      plan_function(setting.pass, function, setting.tables, setting.values, Choices::recorded);
   const Evaluation base = evaluate(program, {.gradients = true});
   Measurement measured = measure(program, base, setting.values, setting.seed);
   if (!measured.values_agree) throw Unverifiable("the replay of its forward gives other values than the run");
@@ -196,7 +211,8 @@ Verdict check_function(const Setting& setting, const Step& function) {
   if (iterates(free) && verify_solver(free, unheld, measured.gradients, setting.seed)) return Verdict::pass;
   for (std::size_t i = 0; i < program.targets.size(); ++i) {
     if (!is_straight_through(program, base, i, measured.gradients[i])) continue;
-    setting.ledger.mismatch(setting.pass, function, straight_through_note(setting, function, program.targets[i].index));
+    setting.ledger.mismatch(setting.pass, function,
+                            straight_through_note(setting, function, program.targets[i].index));
     return Verdict::pass;
   }
   return examine(setting, function, free, unheld, measured.gradients);

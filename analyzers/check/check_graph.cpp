@@ -15,13 +15,16 @@ namespace {
 constexpr double gross_error = 1e-3;
 
 bool norms_differ(double recorded, double replayed, double roundoff) {
-  return std::abs(recorded - replayed) > std::max(gross_error / 2, 32 * roundoff) * std::max(recorded, replayed);
+  return std::abs(recorded - replayed) >
+         std::max(gross_error / 2, 32 * roundoff) * std::max(recorded, replayed);
 }
 
 // The first op whose result is not the recorded one.
 const Step* first_divergence(const Program& program, const Evaluation& watched) {
   for (const Instruction& instruction : program.instructions) {
-    if (instruction.kind != Instruction::Kind::call || instruction.step->norms.empty() || instruction.out.empty()) continue;
+    if (instruction.kind != Instruction::Kind::call || instruction.step->norms.empty() ||
+        instruction.out.empty())
+      continue;
     const Instruction::Result& out = instruction.out[0];
     if (program.slots[out.slot].geometry.same(out.geometry) &&
         norms_differ(instruction.step->norms[0], watched.value_norms[out.slot], program.roundoff)) {
@@ -32,10 +35,12 @@ const Step* first_divergence(const Program& program, const Evaluation& watched) 
 }
 
 // The slots that received a wrong gradient first, going backwards.
-std::vector<std::size_t> first_wrong_slots(const Pass& pass, const Program& program, const Evaluation& watched,
-                                           const Target& target) {
-  for (auto instruction = program.instructions.rbegin(); instruction != program.instructions.rend(); ++instruction) {
-    const auto norms = instruction->step != nullptr ? pass.norms.find(instruction->step->node) : pass.norms.end();
+std::vector<std::size_t> first_wrong_slots(const Pass& pass, const Program& program,
+                                           const Evaluation& watched, const Target& target) {
+  for (auto instruction = program.instructions.rbegin(); instruction != program.instructions.rend();
+       ++instruction) {
+    const auto norms =
+        instruction->step != nullptr ? pass.norms.find(instruction->step->node) : pass.norms.end();
     if (norms == pass.norms.end() || instruction->kind != Instruction::Kind::call) continue;
     for (std::size_t i = 0; i < std::min(norms->second.size(), instruction->out.size()); ++i) {
       const std::size_t slot = instruction->out[i].slot;
@@ -50,7 +55,8 @@ std::vector<std::size_t> first_wrong_slots(const Pass& pass, const Program& prog
 // The ops that read these slots, the last first.
 std::vector<const Step*> readers_of(const Program& program, const std::vector<std::size_t>& slots) {
   std::vector<const Step*> readers;
-  for (auto instruction = program.instructions.rbegin(); instruction != program.instructions.rend(); ++instruction) {
+  for (auto instruction = program.instructions.rbegin(); instruction != program.instructions.rend();
+       ++instruction) {
     const auto is_wrong = [&](const Read& operand) { return std::ranges::count(slots, operand.slot) > 0; };
     if (instruction->kind == Instruction::Kind::call && std::ranges::any_of(instruction->in, is_wrong)) {
       readers.push_back(instruction->step);
@@ -78,24 +84,28 @@ void report(const Setting& setting, const Program& program, const Evaluation& ba
   if (!(std::abs(numerical - elements(gradient.reference)[position]) <= gradient.error_at(position) / 10)) {
     throw Unverifiable("a gradient differs from the replay's at a kink", readers[0]);
   }
-  Finding finding = blame(setting, *readers[0], "the gradient that reaches " + name_of_target(setting, target),
-                          fault_in(gradient, target.geometry, program.roundoff));
+  Finding finding =
+      blame(setting, *readers[0], "the gradient that reaches " + name_of_target(setting, target),
+            fault_in(gradient, target.geometry, program.roundoff));
   for (std::size_t i = 1; i < std::min<std::size_t>(readers.size(), 4); ++i) {
-    finding.related.push_back({setting.tables.location(readers[i]->site),
-                               fmt::format("`{}` adds to the same gradient", setting.ledger.name_of(*readers[i]))});
+    finding.related.push_back(
+        {setting.tables.location(readers[i]->site),
+         fmt::format("`{}` adds to the same gradient", setting.ledger.name_of(*readers[i]))});
   }
   add_evidence(finding, gradient, target.geometry, position, numerical);
   add_provenance(finding, setting, *readers[0]);
   std::vector<TensorRef> leaves;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
-    if (program.targets[i].kind == Target::Kind::leaf && !gradients[i].wrong.empty()) leaves.push_back(program.targets[i].ref);
+    if (program.targets[i].kind == Target::Kind::leaf && !gradients[i].wrong.empty())
+      leaves.push_back(program.targets[i].ref);
   }
   finding.parameters = setting.ledger.names_of(leaves);
   setting.ledger.downgrade(leaves, Verdict::fail);
   setting.ledger.mismatch(setting.pass, *readers[0], std::move(finding));
 }
 
-Verdict examine(const Setting& setting, const Program& program, const Evaluation& base, const Measurement& measured) {
+Verdict examine(const Setting& setting, const Program& program, const Evaluation& base,
+                const Measurement& measured) {
   const auto& gradients = measured.gradients;
   if (!std::ranges::all_of(gradients, &Comparison::finite)) throw Unverifiable("a gradient is not finite");
   const Evaluation watched = evaluate(program, {.gradients = true, .watch = true});
@@ -104,12 +114,20 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
     throw Unverifiable("the replay gives other values than the run", diverged);
   }
   if (!program.doubt.empty()) throw Unverifiable(program.doubt);
-  const auto gravity = [](const Comparison& gradient) { return gradient.wrong.empty() || gradient.error_norm <= 2 * gradient.noise_norm ? 0 : gradient.relative_error(); };
+  const auto gravity = [](const Comparison& gradient) {  // Where the true gradient is zero, nothing tells how
+                                                         // large its rounding may be.
+    const bool vanishes = gradient.reference_norm < 1e-6 * gradient.error_norm;
+    return gradient.wrong.empty() || vanishes || gradient.error_norm <= 2 * gradient.noise_norm
+               ? 0
+               : gradient.relative_error();
+  };
   const auto worst = std::ranges::max_element(gradients, {}, gravity);
   if (gravity(*worst) <= std::max(gross_error, 32 * program.roundoff)) {
-    const auto first = std::ranges::find_if(gradients, [](const Comparison& gradient) { return gradient.verdict != Verdict::pass; });
-    throw Unverifiable(fmt::format("the gradient of {} is off by more than rounding explains, but too little to be sure of an error",
-                                   name_of_target(setting, program.targets[first - gradients.begin()])));
+    const auto first = std::ranges::find_if(
+        gradients, [](const Comparison& gradient) { return gradient.verdict != Verdict::pass; });
+    throw Unverifiable(fmt::format(
+        "the gradient of {} is off by more than rounding explains, but too little to be sure of an error",
+        name_of_target(setting, program.targets[first - gradients.begin()])));
   }
   report(setting, program, base, watched, gradients, worst - gradients.begin());
   return Verdict::fail;
@@ -127,13 +145,16 @@ Verdict check_graph(const Setting& setting, std::set<Origin>& origins) {
   for (std::size_t i = 0; i < program.targets.size(); ++i) {
     const Comparison& gradient = measured.gradients[i];
     passes &= gradient.verdict == Verdict::pass;
-    const bool sure = gradient.verdict == Verdict::pass && confirmed && measured.values_agree && !measured.drowned;
+    const bool sure =
+        gradient.verdict == Verdict::pass && confirmed && measured.values_agree && !measured.drowned;
     if (program.targets[i].kind == Target::Kind::leaf && !program.targets[i].recorded.empty()) {
-      setting.ledger.parameter(program.targets[i].ref, gradient, sure ? Verdict::pass : Verdict::inconclusive);
+      setting.ledger.parameter(program.targets[i].ref, gradient,
+                               sure ? Verdict::pass : Verdict::inconclusive);
     }
   }
   if (!confirmed && std::ranges::all_of(measured.gradients, &Comparison::finite)) {
-    const bool finite = std::ranges::all_of(base.outputs, [](const Tensor& output) { return std::isfinite(sum(output).item()); });
+    const bool finite = std::ranges::all_of(
+        base.outputs, [](const Tensor& output) { return std::isfinite(sum(output).item()); });
     throw Unverifiable(finite ? "finite differences of the replay do not settle" : "the loss is not finite");
   }
   if (measured.drowned) throw Unverifiable("rounding is as large as the gradient");

@@ -35,7 +35,8 @@ double typical_gradient(const Evaluation& evaluation) {
 }
 
 Comparison difference(const Tensor& whole, const Tensor& severed, double tolerance, double typical) {
-  Comparison result{.norm = norm(severed), .reference_norm = norm(whole), .reference = whole, .recorded = severed};
+  Comparison result{
+      .norm = norm(severed), .reference_norm = norm(whole), .reference = whole, .recorded = severed};
   const double floor = tolerance * (root_mean_square(severed) + typical / 100);
   const std::span<const double> truth = elements(whole);
   const std::span<const double> seen = elements(severed);
@@ -45,14 +46,16 @@ Comparison difference(const Tensor& whole, const Tensor& severed, double toleran
     result.error_norm += error * error;
     if (error == 0 || error <= floor + tolerance * std::abs(seen[i])) continue;
     result.wrong.push_back(i);
-    if (error > std::exchange(largest, std::max(largest, error))) std::swap(result.wrong.front(), result.wrong.back());
+    if (error > std::exchange(largest, std::max(largest, error)))
+      std::swap(result.wrong.front(), result.wrong.back());
   }
   result.error_norm = std::sqrt(result.error_norm);
   return result;
 }
 
 // Either the hidden part jumps, or it cancels the whole gradient of a value, as in `x + (y - x).data`.
-bool is_straight_through(const Program& program, const Evaluation& whole, const Evaluation& severed, bool at_cut) {
+bool is_straight_through(const Program& program, const Evaluation& whole, const Evaluation& severed,
+                         bool at_cut) {
   for (std::size_t slot = 0; at_cut && slot < program.slots.size(); ++slot) {
     if (whole.gradient_norms[slot] < 1e-9 * severed.gradient_norms[slot]) return true;
   }
@@ -83,7 +86,8 @@ std::optional<Loss> lost_gradient(const Setting& setting, const Program& program
   std::optional<Loss> loss;
   for (std::size_t i = 0; i < program.targets.size(); ++i) {
     if (program.targets[i].recorded.empty()) continue;
-    Comparison gradient = difference(gradient_of(program, whole, i), gradient_of(program, severed, i), tolerance, typical);
+    Comparison gradient =
+        difference(gradient_of(program, whole, i), gradient_of(program, severed, i), tolerance, typical);
     if (gradient.wrong.empty()) continue;
     if (!loss) loss.emplace();
     const std::vector<TensorRef> leaves = leaves_of(program.targets[i]);
@@ -94,7 +98,8 @@ std::optional<Loss> lost_gradient(const Setting& setting, const Program& program
     }
   }
   if (!loss) return loss;
-  if (!differences_confirm(program, whole, setting.seed)) throw Unverifiable("finite differences do not settle");
+  if (!differences_confirm(program, whole, setting.seed))
+    throw Unverifiable("finite differences do not settle");
   loss->straight_through = is_straight_through(program, whole, severed, at_cut);
   return loss;
 }
@@ -103,23 +108,28 @@ std::string evidence(const Setting& setting, const Program& program, const Loss&
   const Target& target = program.targets[loss.worst];
   const std::int64_t position = loss.gradient.wrong.front();
   const std::string name = target.kind == Target::Kind::leaf ? "`" + setting.ledger.name_of(target.ref) + "`"
-                           : target.step != nullptr ? "the output of `" + setting.ledger.name_of(*target.step) + "`"
-                                                    : "an input of the pass";
-  const std::string place =
-      target.geometry.sizes.empty() ? "" : fmt::format("at [{}] ", fmt::join(target.geometry.indices(position), ", "));
-  return fmt::format("The gradient of {} is off by {:.3g}%: {}autograd gives {:.6g} and finite differences give {:.6g}.",
-                     name, 100 * loss.gradient.relative_error(), place, elements(loss.gradient.recorded)[position],
-                     elements(loss.gradient.reference)[position]);
+                           : target.step != nullptr
+                               ? "the output of `" + setting.ledger.name_of(*target.step) + "`"
+                               : "an input of the pass";
+  const std::string place = target.geometry.sizes.empty()
+                                ? ""
+                                : fmt::format("at [{}] ", fmt::join(target.geometry.indices(position), ", "));
+  return fmt::format(
+      "The gradient of {} is off by {:.3g}%: {}autograd gives {:.6g} and finite differences give {:.6g}.",
+      name, 100 * loss.gradient.relative_error(), place, elements(loss.gradient.recorded)[position],
+      elements(loss.gradient.reference)[position]);
 }
 
 // A Function saved something that its forward computed, and its backward was differentiated.
 void report_function(const Setting& setting, const Program& program, const Origin& origin, const Loss& loss) {
   const Step& function = *origin.function;
-  Finding finding = blame(setting, function, "its own derivative", "treats a value saved from forward as a constant");
+  Finding finding =
+      blame(setting, function, "its own derivative", "treats a value saved from forward as a constant");
   finding.label = "right once, wrong when differentiated again";
   finding.details = {evidence(setting, program, loss)};
-  finding.help = "Save the inputs or outputs and compute the rest from them in backward. What forward computes on "
-                 "the side has no graph, so `create_graph=True` cannot follow it.";
+  finding.help =
+      "Save the inputs or outputs and compute the rest from them in backward. What forward computes on "
+      "the side has no graph, so `create_graph=True` cannot follow it.";
   add_provenance(finding, setting, function);
   finding.parameters = setting.ledger.names_of(loss.leaves);
   setting.ledger.downgrade(loss.leaves, Verdict::fail);
@@ -129,7 +139,8 @@ void report_function(const Setting& setting, const Program& program, const Origi
 // An unrecorded write is replayed if it is an op whose other operands are known to be what they seem.
 bool is_replayable(const Step& write, const trace::Tables& tables) {
   if (write.kind == Step::Kind::patch || is_given(write, tables)) return false;
-  const std::string_view name = write.kind == Step::Kind::op ? functional_name(tables.defs[write.def]) : "copy";
+  const std::string_view name =
+      write.kind == Step::Kind::op ? functional_name(tables.defs[write.def]) : "copy";
   const bool replaces = name == "copy" || name == "index_put" || name.starts_with("masked_scatter");
   return !replaces || std::ranges::none_of(write.in, [&](const Operand& operand) {
     return tables.layouts[operand.ref.layout].floating && tables.layouts[operand.ref.layout].numel > 1 &&
@@ -150,7 +161,8 @@ std::map<Id, WriteSite> write_sites(const Program& program) {
     if (step == nullptr || !step->unrecorded) continue;
     WriteSite& site = sites[step->site];
     site.followed.insert({Origin::Kind::write, step->site});
-    for (const Operand& operand : step->in) site.followed.insert(operand.origins.begin(), operand.origins.end());
+    for (const Operand& operand : step->in)
+      site.followed.insert(operand.origins.begin(), operand.origins.end());
     site.replayable &= is_replayable(*step, *program.tables);
     site.in_library &= step->lib != 0;
   }
@@ -205,7 +217,8 @@ class Hidden {
 
  private:
   static HiddenEffect harmless() {
-    return {.verdict = Verdict::pass, .evidence = "With the value followed, no gradient changes by 0.01% or more."};
+    return {.verdict = Verdict::pass,
+            .evidence = "With the value followed, no gradient changes by 0.01% or more."};
   }
 
   void judge_by_values(const Origin& origin, const WriteSite& site, const Program& program) {
@@ -259,7 +272,8 @@ void check_hidden(const Setting& setting, const std::set<Origin>& origins) {
   std::set<Origin> writes;
   for (const Origin& origin : origins) {
     if (setting.history.excused(origin)) {
-      hidden.record(origin, {.verdict = Verdict::pass, .evidence = "The program uses the value as one of its own."});
+      hidden.record(origin,
+                    {.verdict = Verdict::pass, .evidence = "The program uses the value as one of its own."});
     } else {
       (origin.kind == Origin::Kind::write ? writes : cuts).insert(origin);
     }

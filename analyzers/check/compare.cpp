@@ -15,7 +15,8 @@ constexpr double margin = 4;  // between the tolerance and a failure
 constexpr double tie_size = 1e-13;
 constexpr std::size_t ranked = 16;
 
-// Long sums and fast approximations err by more than one rounding. Short types sum in float32, so they need less.
+// Long sums and fast approximations err by more than one rounding. Short types sum in float32, so they need
+// less.
 double noise_factor(double roundoff) {
   return roundoff >= half_roundoff ? 6 : roundoff >= single_roundoff ? 32 : 1024;
 }
@@ -26,19 +27,22 @@ void judge(Comparison& comparison, const Tensor& noise, double roundoff) {
   const std::span<const double> recorded = elements(comparison.recorded);
   const double* const shaken = noise.defined() ? elements(noise).data() : nullptr;
   const double relative = base_tolerance(roundoff);
-  
+
   comparison = {.norm = norm(comparison.recorded),
                 .reference_norm = norm(comparison.reference),
                 .reference = comparison.reference,
                 .recorded = comparison.recorded};
-  // A gradient that is truly zero, such as that of a bias before a batch norm, is all that is left of terms which
-  // cancel inside an op, where the replay can plant no error.
+  // A gradient that is truly zero, such as that of a bias before a batch norm, is all that is left of terms
+  // which cancel inside an op, where the replay can plant no error.
   const bool cancelled = shaken != nullptr && comparison.reference_norm < norm(noise) / 1000;
   const double factor = noise_factor(roundoff) * (!cancelled ? 1 : roundoff >= half_roundoff ? 4 : 64);
   // Results below the smallest normal number of the type have lost their precision.
-  const double tiny = roundoff == half_roundoff ? 0x1p-24 : roundoff >= single_roundoff ? 0x1p-126 : 0x1p-1000;
-  const double floor = relative * comparison.reference_norm / std::sqrt(std::max<double>(reference.size(), 1)) +
-                       (shaken != nullptr ? factor * root_mean_square(noise) : 0) + 4 * tiny;
+  const double tiny = roundoff == half_roundoff     ? 0x1p-24
+                      : roundoff >= single_roundoff ? 0x1p-126
+                                                    : 0x1p-1000;
+  const double floor =
+      relative * comparison.reference_norm / std::sqrt(std::max<double>(reference.size(), 1)) +
+      (shaken != nullptr ? factor * root_mean_square(noise) : 0) + 4 * tiny;
   std::size_t skipped = 0;
   double squares = 0;
   for (std::size_t i = 0; i < reference.size(); ++i) {
@@ -49,7 +53,8 @@ void judge(Comparison& comparison, const Tensor& noise, double roundoff) {
       continue;
     }
     squares += error * error;
-    const double allowed = floor + relative * std::abs(reference[i]) + (shaken != nullptr ? factor * shaken[i] : 0);
+    const double allowed =
+        floor + relative * std::abs(reference[i]) + (shaken != nullptr ? factor * shaken[i] : 0);
     if (error > allowed) (error > margin * allowed ? comparison.wrong : comparison.unclear).push_back(i);
   }
   comparison.error_norm = std::sqrt(squares);
@@ -70,7 +75,8 @@ Tensor recorded_gradient(const Target& target, Values& values) {
     if (plain.sizes() == IntList(place.sizes)) return plain.view({plain.numel()});
   }
   Tensor total = zeros({place.span()});
-  for (const Target::Term& term : target.recorded) accumulate(total, term.geometry, values.load(*term.gradient), term.factor);
+  for (const Target::Term& term : target.recorded)
+    accumulate(total, term.geometry, values.load(*term.gradient), term.factor);
   return total;
 }
 
@@ -94,7 +100,8 @@ void judge_with_noise(const Program& program, std::vector<Claim>& open, std::uin
       const std::span<const double> reference = elements(claim.comparison->reference);
       if (!claim.noise.defined()) claim.noise = zeros({moved.numel()});
       const std::span<double> noise = elements(claim.noise);
-      for (std::size_t i = 0; i < noise.size(); ++i) noise[i] = std::max(noise[i], finite_part(std::abs(now[i] - reference[i])));
+      for (std::size_t i = 0; i < noise.size(); ++i)
+        noise[i] = std::max(noise[i], finite_part(std::abs(now[i] - reference[i])));
     }
   }
   for (Claim& claim : open) judge(*claim.comparison, claim.noise, program.roundoff);
@@ -119,11 +126,15 @@ double Comparison::error_at(std::int64_t position) const {
 }
 
 void Comparison::settle() {
-  verdict = !wrong.empty() ? Verdict::fail : unclear.empty() && finite ? Verdict::pass : Verdict::inconclusive;
+  verdict = !wrong.empty()              ? Verdict::fail
+            : unclear.empty() && finite ? Verdict::pass
+                                        : Verdict::inconclusive;
 }
 
 // Not less than this, so that a constant written with five digits is no finding.
-double base_tolerance(double roundoff) { return roundoff >= single_roundoff ? std::max(2e-5, 2 * roundoff) : 1e-6; }
+double base_tolerance(double roundoff) {
+  return roundoff >= single_roundoff ? std::max(2e-5, 2 * roundoff) : 1e-6;
+}
 
 Measurement measure(const Program& program, const Evaluation& base, Values& values, std::uint64_t seed) {
   Measurement result{.gradients = std::vector<Comparison>(program.targets.size())};
@@ -150,9 +161,11 @@ Measurement measure(const Program& program, const Evaluation& base, Values& valu
   judge_with_noise(program, open, seed, 0);
   const bool settled_by_noise = drowned(result.gradients);
   // Which gradient an op takes exactly on its kink differs between versions of PyTorch.
-  if (std::ranges::any_of(program.instructions, &Instruction::kink)) judge_with_noise(program, open, ~seed, tie_size);
+  if (std::ranges::any_of(program.instructions, &Instruction::kink))
+    judge_with_noise(program, open, ~seed, tie_size);
   result.drowned = settled_by_noise && program.roundoff >= single_roundoff;
-  result.values_agree = std::ranges::all_of(outputs, [](const Comparison& output) { return output.wrong.empty(); });
+  result.values_agree =
+      std::ranges::all_of(outputs, [](const Comparison& output) { return output.wrong.empty(); });
   return result;
 }
 

@@ -12,7 +12,7 @@ struct Comparison {
   double reference_norm = 0;
   double error_norm = 0;
   double noise_norm = 0;  // what rounding may add to it
-  bool finite = true;  // false if too few elements can be compared
+  bool finite = true;     // false if too few elements can be compared
 
   // Kept unless it passes:
   Tensor reference;

@@ -12,7 +12,8 @@ namespace {
 
 constexpr std::size_t plotted = 200;
 
-// The factor that takes the reference closest to the recorded gradient, if it explains nearly all of the error.
+// The factor that takes the reference closest to the recorded gradient, if it explains nearly all of the
+// error.
 std::optional<double> constant_factor(const Comparison& comparison, double roundoff) {
   const std::span<const double> reference = elements(comparison.reference);
   const std::span<const double> recorded = elements(comparison.recorded);
@@ -37,7 +38,8 @@ void locate(Finding& finding, const Setting& setting, const Step& step) {
   const bool at_backward = backward != 0 && !setting.tables.in_library(backward);
   finding.where = setting.tables.location(at_backward ? backward : step.site);
   if (at_backward) {
-    finding.related.push_back({setting.tables.location(step.site), fmt::format("`{}` is applied here", step.body->name)});
+    finding.related.push_back(
+        {setting.tables.location(step.site), fmt::format("`{}` is applied here", step.body->name)});
   } else if (backward != 0 || step.lib != 0) {
     finding.related.push_back({setting.tables.location(backward != 0 ? backward : step.lib),
                                backward != 0 ? "its backward is here" : "the op runs here"});
@@ -46,16 +48,19 @@ void locate(Finding& finding, const Setting& setting, const Step& step) {
 
 }  // namespace
 
-Finding blame(const Setting& setting, const Step& step, const std::string& subject, const std::string& fault) {
+Finding blame(const Setting& setting, const Step& step, const std::string& subject,
+              const std::string& fault) {
   const std::string name = setting.ledger.name_of(step);
   Finding finding{.message = fmt::format("the backward of `{}` is wrong: {} {}", name, subject, fault),
                   .label = "disagrees with finite differences"};
   locate(finding, setting, step);
-  finding.help = step.body ? "Make backward return the incoming gradient times the derivative of forward. If it "
-                             "differs on purpose, add the comment `gradsan: ignore[gradient-mismatch]` to this line."
-                           : fmt::format("Look for code that changes what `{}` saved, or its gradient, before or "
-                                         "during the backward pass. If there is none, write this step with other ops.",
-                                         name);
+  finding.help =
+      step.body ? "Make backward return the incoming gradient times the derivative of forward. If it "
+                  "differs on purpose, add the comment `gradsan: ignore[gradient-mismatch]` to this line."
+                : fmt::format(
+                      "Look for code that changes what `{}` saved, or its gradient, before or "
+                      "during the backward pass. If there is none, write this step with other ops.",
+                      name);
   return finding;
 }
 
@@ -83,14 +88,15 @@ std::string fault_in(const Comparison& comparison, const Geometry& geometry, dou
   return fmt::format("is off in {} of {} elements", count, geometry.numel());
 }
 
-void add_evidence(Finding& finding, const Comparison& comparison, const Geometry& geometry, std::int64_t position,
-                  double numerical) {
+void add_evidence(Finding& finding, const Comparison& comparison, const Geometry& geometry,
+                  std::int64_t position, double numerical) {
   const std::span<const double> reference = elements(comparison.reference);
   const std::span<const double> recorded = elements(comparison.recorded);
-  const std::string place = geometry.sizes.empty()
-                                ? "For this scalar"
-                                : fmt::format("At the worst element, [{}] in the shape [{}]",
-                                              fmt::join(geometry.indices(position), ", "), fmt::join(geometry.sizes, ", "));
+  const std::string place =
+      geometry.sizes.empty()
+          ? "For this scalar"
+          : fmt::format("At the worst element, [{}] in the shape [{}]",
+                        fmt::join(geometry.indices(position), ", "), fmt::join(geometry.sizes, ", "));
   finding.details.push_back(fmt::format("{}, backward gave {:.6g} and finite differences give {:.6g}.", place,
                                         recorded[position], numerical));
   const auto sample = [&](std::size_t i) {
@@ -106,17 +112,18 @@ void add_evidence(Finding& finding, const Comparison& comparison, const Geometry
 
 void add_provenance(Finding& finding, const Setting& setting, const Step& step) {
   const std::string node = step.node_type.empty() ? "" : fmt::format(" at the node `{}`", step.node_type);
-  finding.details.push_back(
-      fmt::format("Found{} in backward pass {}; `--seed {}` repeats it.", node, setting.pass.event.id, setting.seed));
+  finding.details.push_back(fmt::format("Found{} in backward pass {}; `--seed {}` repeats it.", node,
+                                        setting.pass.event.id, setting.seed));
 }
 
 Finding straight_through_note(const Setting& setting, const Step& step, std::size_t input) {
-  Finding finding{.severity = Severity::note,
-                  .message = fmt::format("`{}` is a straight-through estimator: its forward is a step function of {}, "
-                                         "and its backward passes on a gradient all the same",
-                                         setting.ledger.name_of(step), name_of_input(setting, step, input)),
-                  .label = "the true derivative is zero",
-                  .help = "Nothing needs to change if that is meant. Finite differences cannot judge such a gradient."};
+  Finding finding{
+      .severity = Severity::note,
+      .message = fmt::format("`{}` is a straight-through estimator: its forward is a step function of {}, "
+                             "and its backward passes on a gradient all the same",
+                             setting.ledger.name_of(step), name_of_input(setting, step, input)),
+      .label = "the true derivative is zero",
+      .help = "Nothing needs to change if that is meant. Finite differences cannot judge such a gradient."};
   locate(finding, setting, step);
   finding.parameters = setting.ledger.names_of(leaves_behind(step.in[input]));
   return finding;

@@ -5,8 +5,8 @@
 
 namespace gradsan::check {
 
-// The finding for a step whose backward is wrong. `subject` names the gradient ("the gradient of input 1") and
-// `fault` completes the sentence ("has the wrong sign").
+// The finding for a step whose backward is wrong. `subject` names the gradient ("the gradient of input 1")
+// and `fault` completes the sentence ("has the wrong sign").
 Finding blame(const Setting& setting, const Step& step, const std::string& subject, const std::string& fault);
 
 // "its input", or "input 2 (`weight`)".
@@ -17,8 +17,8 @@ std::string fault_in(const Comparison& comparison, const Geometry& geometry, dou
 std::string fault_by_factor(double factor);
 
 // Adds the element at `position` with both its values, and samples to plot.
-void add_evidence(Finding& finding, const Comparison& comparison, const Geometry& geometry, std::int64_t position,
-                  double numerical);
+void add_evidence(Finding& finding, const Comparison& comparison, const Geometry& geometry,
+                  std::int64_t position, double numerical);
 // Adds the node, the pass and the seed, as the last sentence.
 void add_provenance(Finding& finding, const Setting& setting, const Step& step);
 

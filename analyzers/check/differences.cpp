@@ -21,7 +21,8 @@ struct Attempt {
   bool pinned;
 };
 // The second is for a point on a kink, the third and fourth for a sharp bend, and the last for cancellation.
-constexpr std::array<Attempt, 5> attempts{{{1e-6, false}, {1e-6, true}, {1e-8, true}, {1e-10, true}, {1e-4, true}}};
+constexpr std::array<Attempt, 5> attempts{
+    {{1e-6, false}, {1e-6, true}, {1e-8, true}, {1e-10, true}, {1e-4, true}}};
 
 const Tensor& value_of(const Program& program, std::size_t variable) {
   return program.slots[program.variables[variable].slot].value;
@@ -37,7 +38,8 @@ double least_scale(const Tensor& value) {
 class Direction {
  public:
   Direction(const Program& program, const Evaluation& base) : program_(program), base_(base) {
-    for (std::size_t i = 0; i < program.variables.size(); ++i) least_.push_back(least_scale(value_of(program, i)));
+    for (std::size_t i = 0; i < program.variables.size(); ++i)
+      least_.push_back(least_scale(value_of(program, i)));
   }
 
   void set_gaussian(std::uint64_t seed) {
@@ -104,8 +106,8 @@ struct Sum {
 };
 
 // The change of the weighted sum. Subtracting before summing keeps what did not move out of the rounding.
-Sum change_between(const Program& program, const Evaluation& base, const Evaluation& low, const Evaluation& high,
-                   bool pinned) {
+Sum change_between(const Program& program, const Evaluation& base, const Evaluation& low,
+                   const Evaluation& high, bool pinned) {
   Sum result;
   const auto add = [&](const Tensor& weight, const Tensor& from, const Tensor& to) {
     if (!weight.defined() || from.dtype() != DType::float64) return;
@@ -119,7 +121,8 @@ Sum change_between(const Program& program, const Evaluation& base, const Evaluat
       result.size += w[i] * w[i] * a[i] * a[i];
     }
   };
-  for (std::size_t i = 0; i < program.seeds.size(); ++i) add(program.seeds[i].weight, low.outputs[i], high.outputs[i]);
+  for (std::size_t i = 0; i < program.seeds.size(); ++i)
+    add(program.seeds[i].weight, low.outputs[i], high.outputs[i]);
   for (std::size_t i = 0; pinned && i < base.anchors.size(); ++i) {
     add(base.anchors[i]->gradient, low.anchors[i]->computed, high.anchors[i]->computed);
   }
@@ -157,7 +160,8 @@ bool confirm_along(const Program& program, const Evaluation& base, const Directi
   if (!std::isfinite(claimed.total)) return true;
   double last_error = INFINITY;
   for (const auto& [step, pinned] : attempts) {
-    const Sum change = change_between(program, base, direction.moved(-step, pinned), direction.moved(step, pinned), pinned);
+    const Sum change =
+        change_between(program, base, direction.moved(-step, pinned), direction.moved(step, pinned), pinned);
     last_error = std::abs(change.total / (2 * step) - claimed.total);
     const double noise = rounding * change.size / step;
     // A small step proves nothing if its rounding is as large as the slope.
@@ -170,7 +174,8 @@ bool confirm_along(const Program& program, const Evaluation& base, const Directi
 bool is_small(const Program& program) {
   std::int64_t unknowns = 0;
   std::int64_t work = 0;
-  for (const Target& target : program.targets) unknowns += target.variables.empty() ? 0 : target.geometry.span();
+  for (const Target& target : program.targets)
+    unknowns += target.variables.empty() ? 0 : target.geometry.span();
   for (const Slot& slot : program.slots) work += slot.geometry.numel() + 100;
   return unknowns <= few_elements && work <= little_work;
 }

@@ -18,7 +18,8 @@ Table make_table() {
   const auto uniform = [](std::uint64_t bits) { return (static_cast<double>(bits >> 11) + 0.5) * 0x1p-53; };
   Table table;
   for (std::size_t i = 0; i < table.size(); ++i) {
-    table[i] = std::sqrt(-2 * std::log(uniform(mix(i, 1)))) * std::cos(2 * std::numbers::pi * uniform(mix(i, 2)));
+    table[i] =
+        std::sqrt(-2 * std::log(uniform(mix(i, 1)))) * std::cos(2 * std::numbers::pi * uniform(mix(i, 2)));
   }
   return table;
 }
@@ -48,7 +49,8 @@ Tensor times_gaussian(const Tensor& x, double offset, double size, std::uint64_t
   const double* const in = packed.data_ptr<double>();
   Tensor result = empty(x.sizes());
   double* const out = result.data_ptr<double>();
-  for_each_gaussian(result.numel(), seed, [=](std::size_t i, double number) { out[i] = in[i] * (offset + size * number); });
+  for_each_gaussian(result.numel(), seed,
+                    [=](std::size_t i, double number) { out[i] = in[i] * (offset + size * number); });
   return result;
 }
 

@@ -1,5 +1,5 @@
-// Seeded normal numbers that cost no more than a copy. They are runs from one table at random places, so they suit
-// directions and noise, not statistics.
+// Seeded normal numbers that cost no more than a copy. They are runs from one table at random places, so they
+// suit directions and noise, not statistics.
 #pragma once
 
 #include <algorithm>
@@ -21,7 +21,8 @@ template <class Use>
 void for_each_gaussian(std::size_t count, std::uint64_t seed, Use use) {
   for (std::size_t done = 0; done < count; done += run_length) {
     const double* const run = gaussian_run(mix(seed, done));
-    for (std::size_t i = 0, length = std::min(run_length, count - done); i < length; ++i) use(done + i, run[i]);
+    for (std::size_t i = 0, length = std::min(run_length, count - done); i < length; ++i)
+      use(done + i, run[i]);
   }
 }
 

@@ -1,5 +1,5 @@
-// Autograd takes an unrecorded write for the identity. That is right if the write added something that does not
-// depend on the old values, and wrong if the new values are any other function of the old ones.
+// Autograd takes an unrecorded write for the identity. That is right if the write added something that does
+// not depend on the old values, and wrong if the new values are any other function of the old ones.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -64,12 +64,15 @@ bool is_curve(const std::vector<Change>& changes) {
 
 HiddenEffect judge_overwrite(const Anchor& write, double roundoff) {
   const double tolerance = base_tolerance(roundoff);
-  const std::vector<Change> changes = write.gradient.defined() ? changes_in(write, tolerance) : std::vector<Change>();
-  if (changes.empty()) return {.verdict = Verdict::pass, .evidence = "It changes no element that has a gradient."};
+  const std::vector<Change> changes =
+      write.gradient.defined() ? changes_in(write, tolerance) : std::vector<Change>();
+  if (changes.empty())
+    return {.verdict = Verdict::pass, .evidence = "It changes no element that has a gradient."};
   const auto fails = [&](const std::string& how, bool straight_through = false) {
-    return HiddenEffect{Verdict::fail, straight_through,
-                        fmt::format("It {}, such as {:.6g} to {:.6g}, and autograd passes their gradient on unchanged.",
-                                    how, changes.back().before, changes.back().after)};
+    return HiddenEffect{
+        Verdict::fail, straight_through,
+        fmt::format("It {}, such as {:.6g} to {:.6g}, and autograd passes their gradient on unchanged.", how,
+                    changes.back().before, changes.back().after)};
   };
   std::set<double> levels;
   for (const Change& change : changes) levels.insert(change.after);
@@ -80,13 +83,16 @@ HiddenEffect judge_overwrite(const Anchor& write, double roundoff) {
   }
   const bool round_number = changes.size() == 1 && changes[0].after == std::round(changes[0].after);
   if (round_number || (levels.size() <= 2 && changes.size() > levels.size())) {
-    return fails(fmt::format("sets {} element{} to a fixed value", changes.size(), changes.size() == 1 ? "" : "s"));
+    return fails(
+        fmt::format("sets {} element{} to a fixed value", changes.size(), changes.size() == 1 ? "" : "s"));
   }
   if (const auto slope = common_slope(changes, tolerance)) {
-    if (std::abs(*slope - 1) <= 50 * tolerance) return {.verdict = Verdict::pass, .evidence = "It adds a constant."};
+    if (std::abs(*slope - 1) <= 50 * tolerance)
+      return {.verdict = Verdict::pass, .evidence = "It adds a constant."};
     return fails(fmt::format("scales {} elements by {:.4g}", changes.size(), *slope));
   }
-  if (is_curve(changes)) return fails(fmt::format("replaces {} elements by a function of themselves", changes.size()));
+  if (is_curve(changes))
+    return fails(fmt::format("replaces {} elements by a function of themselves", changes.size()));
   return {.evidence = "the trace does not show how the new values depend on the old ones"};
 }
 

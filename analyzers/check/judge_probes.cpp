@@ -43,9 +43,10 @@ Slope estimate(const trace::FunctionProbe& probe) {
     const double rounding = 2 * roundoff(probe.dtype) * probe.magnitude;
     const double bend = std::abs(wide.middle - narrow.middle) / (wide.step - narrow.step);
     // A smooth bend shrinks with the step, which the next pair shows.
-    const double kink = i + 1 < pairs.size() ? std::min(bend, (std::abs(narrow.middle - pairs[i + 1].middle) + rounding) /
-                                                                  (narrow.step - pairs[i + 1].step))
-                                             : bend;
+    const double kink = i + 1 < pairs.size()
+                            ? std::min(bend, (std::abs(narrow.middle - pairs[i + 1].middle) + rounding) /
+                                                 (narrow.step - pairs[i + 1].step))
+                            : bend;
     const double error = std::abs(wide.slope - narrow.slope) + rounding / narrow.step + kink;
     if (error < best.error) {
       best.value = narrow.slope;
@@ -109,21 +110,24 @@ std::string fault_in_slopes(const std::vector<Slope>& slopes, const Slope& worst
 
 void report(const Setting& setting, const Step& step, const std::vector<Slope>& slopes, const Slope& worst) {
   const std::size_t input = worst.probe->input;
-  Finding finding = blame(setting, step, "the gradient of " + name_of_input(setting, step, input), fault_in_slopes(slopes, worst));
+  Finding finding = blame(setting, step, "the gradient of " + name_of_input(setting, step, input),
+                          fault_in_slopes(slopes, worst));
   std::string place = "Along a random direction";
   if (worst.probe->element >= 0) {
     const std::vector<std::int64_t>& sizes = setting.tables.layouts[step.in[input].ref.layout].sizes;
     std::vector<std::int64_t> indices(sizes.size());
     std::int64_t rest = worst.probe->element;
-    for (std::size_t dim = sizes.size(); dim-- > 0 && sizes[dim] > 0; rest /= sizes[dim]) indices[dim] = rest % sizes[dim];
+    for (std::size_t dim = sizes.size(); dim-- > 0 && sizes[dim] > 0; rest /= sizes[dim])
+      indices[dim] = rest % sizes[dim];
     place = sizes.empty() ? "For this scalar"
-                          : fmt::format("At the worst element, [{}] in the shape [{}]", fmt::join(indices, ", "),
-                                        fmt::join(sizes, ", "));
+                          : fmt::format("At the worst element, [{}] in the shape [{}]",
+                                        fmt::join(indices, ", "), fmt::join(sizes, ", "));
   }
   finding.details.push_back(fmt::format("{}, backward gave {:.6g} and finite differences give {:.6g}.", place,
                                         worst.probe->claimed, worst.value));
   for (const Slope& slope : slopes) {
-    if (std::isfinite(slope.value + slope.probe->claimed)) finding.samples.push_back({slope.probe->claimed, slope.value});
+    if (std::isfinite(slope.value + slope.probe->claimed))
+      finding.samples.push_back({slope.probe->claimed, slope.value});
   }
   add_provenance(finding, setting, step);
   const std::vector<TensorRef> leaves = leaves_behind(step.in[input]);
@@ -142,13 +146,16 @@ Verdict judge_probes(const Setting& setting, const Step& step, const std::string
   const auto found = setting.pass.probes.find(step.id);
   if (found == setting.pass.probes.end()) return undecided("");
   double coarsest = step.body ? step.body->saved_roundoff : 0;
-  for (const TensorRef& out : step.out) coarsest = std::max(coarsest, roundoff(setting.tables.layouts[out.layout].dtype));
+  for (const TensorRef& out : step.out)
+    coarsest = std::max(coarsest, roundoff(setting.tables.layouts[out.layout].dtype));
   std::map<std::size_t, std::vector<Slope>> by_input;
   for (const trace::FunctionProbe& probe : found->second) {
     if (!probe.failed.empty()) return undecided("the probe has no answer: " + probe.failed);
     if (probe.input >= step.in.size()) continue;
-    coarsest = std::max({coarsest, roundoff(probe.dtype), roundoff(setting.tables.layouts[step.in[probe.input].ref.layout].dtype)});
-    if (!(probe.control <= 50 * base_tolerance(coarsest))) return undecided("its forward gives other values when run again");
+    coarsest = std::max({coarsest, roundoff(probe.dtype),
+                         roundoff(setting.tables.layouts[step.in[probe.input].ref.layout].dtype)});
+    if (!(probe.control <= 50 * base_tolerance(coarsest)))
+      return undecided("its forward gives other values when run again");
     by_input[probe.input].push_back(estimate(probe));
   }
   bool sure = !by_input.empty();
@@ -166,7 +173,8 @@ Verdict judge_probes(const Setting& setting, const Step& step, const std::string
   if (!setting.pass.doubt.empty()) return undecided(setting.pass.doubt);
   // The gradient of a sample is right on average, and not for the draws of one run.
   const trace::Def& def = setting.tables.defs[step.def];
-  if (def.random || (step.body && step.body->samples)) return undecided("a sampler's gradient is not that of one draw");
+  if (def.random || (step.body && step.body->samples))
+    return undecided("a sampler's gradient is not that of one draw");
   // For PyTorch's own ops, a point near a singularity is far likelier than a wrong formula.
   if (!step.body && def.name.find("::") == std::string::npos) {
     return undecided("the probe disagrees with its gradient, as happens near a singular point");

@@ -12,9 +12,12 @@ namespace {
 std::string assigned_name(std::string_view line) {
   line.remove_prefix(std::min(line.find_first_not_of(" \t"), line.size()));
   const std::string_view name = line.substr(0, line.find(" = "));
-  const bool plain = name.size() < line.size() && std::ranges::all_of(name, [](unsigned char letter) {
-                       return std::isalnum(letter) != 0 || letter == '_' || letter == '.' || letter >= 0x80;
-                     });
+  const bool plain = name.size() < line.size() && std::ranges::all_of(
+                                                      name,
+                                                      [](unsigned char letter) {
+                                                        return std::isalnum(letter) != 0 || letter == '_' ||
+                                                               letter == '.' || letter >= 0x80;
+                                                      });
   return plain ? std::string(name) : std::string();
 }
 
@@ -76,11 +79,13 @@ void Ledger::mismatch(const Pass& pass, const Step& step, Finding finding) {
 void Ledger::effect(const Origin& origin, HiddenEffect effect) {
   auto& by_site = origin.kind == Origin::Kind::cut ? result_.cuts : result_.writes;
   const auto found = by_site.find(origin.site);
-  if (found == by_site.end() || gravity(effect) > gravity(found->second)) by_site[origin.site] = std::move(effect);
+  if (found == by_site.end() || gravity(effect) > gravity(found->second))
+    by_site[origin.site] = std::move(effect);
 }
 
 void Ledger::parameter(const TensorRef& leaf, const Comparison& gradient, Verdict verdict) {
-  ParameterResult now{name_of(leaf), tables_.layouts[leaf.layout].sizes, gradient.norm, gradient.relative_error(), verdict};
+  ParameterResult now{name_of(leaf), tables_.layouts[leaf.layout].sizes, gradient.norm,
+                      gradient.relative_error(), verdict};
   const auto [entry, added] = parameters_.try_emplace({now.name, now.sizes}, result_.parameters.size());
   if (added) result_.parameters.emplace_back();
   ParameterResult& kept = result_.parameters[entry->second];

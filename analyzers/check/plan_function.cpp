@@ -1,4 +1,5 @@
-// A custom Function on its own: its forward from the recorded inputs, weighted by the gradient that it received.
+// A custom Function on its own: its forward from the recorded inputs, weighted by the gradient that it
+// received.
 #include <algorithm>
 
 #include "analyzers/check/op_traits.hpp"
@@ -58,12 +59,14 @@ class FunctionPlanner : Planner {
   void add_entry(std::size_t input) {
     const auto& entries = function_.body->entries;
     const Step& entry = *entries[input];
-    if (std::ranges::find(entries, entries[input]) != entries.begin() + static_cast<std::ptrdiff_t>(input)) return;
+    if (std::ranges::find(entries, entries[input]) != entries.begin() + static_cast<std::ptrdiff_t>(input))
+      return;
     const TensorRef& ref = entry.out[0];
     std::vector<Target::Term> terms;
     for (std::size_t i = input; i < entries.size(); ++i) {
       const trace::Gradient* outgoing = pass_.gradient(Role::outgoing, function_.id, i);
-      if (entries[i].get() == &entry && outgoing != nullptr) terms.push_back({outgoing, Geometry::of(layout(ref), 0)});
+      if (entries[i].get() == &entry && outgoing != nullptr)
+        terms.push_back({outgoing, Geometry::of(layout(ref), 0)});
     }
     // A pass that asks for some gradients drops the others, so that only elsewhere does none mean zero.
     if (entry.in[0].tracked() && (!terms.empty() || pass_.inputs.empty())) {
@@ -81,7 +84,8 @@ class FunctionPlanner : Planner {
     if (result.link == Operand::Link::none) program_.doubt = "its ops do not show how an output is computed";
     if (!follows(result)) return;
     const Tensor value = values_.load(recorded(function_.id, When::after, result.ref), result.ref);
-    program_.seeds.push_back({.read = read(result), .weight = values_.load(*incoming(output)), .output = value});
+    program_.seeds.push_back(
+        {.read = read(result), .weight = values_.load(*incoming(output)), .output = value});
   }
 
   const Step& function_;

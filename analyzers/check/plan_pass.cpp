@@ -29,14 +29,17 @@ class PassPlanner : Planner {
     for (std::size_t i = 0; i < pass_.roots.size(); ++i) add_root(i);
     for (const Pass::Hook& hook : pass_.hooks) add_hook(hook);
     for (const auto& [key, gradient] : pass_.gradients) {
-      if (gradient.role == Role::leaf && !leaves_.contains(gradient.of) && !complex({.layout = gradient.layout})) add_stray(gradient);
+      if (gradient.role == Role::leaf && !leaves_.contains(gradient.of) &&
+          !complex({.layout = gradient.layout}))
+        add_stray(gradient);
     }
     return finish();
   }
 
  private:
-  // Something that happens wherever a tensor is read. To get the gradient by a tensor that is no leaf, a variable of
-  // zeros is added to it. Where a hook replaces a gradient that is not finite, a mask stops that gradient.
+  // Something that happens wherever a tensor is read. To get the gradient by a tensor that is no leaf, a
+  // variable of zeros is added to it. Where a hook replaces a gradient that is not finite, a mask stops that
+  // gradient.
   struct Tap {
     const Operand* input = nullptr;
     std::size_t slot = 0;
@@ -57,7 +60,9 @@ class PassPlanner : Planner {
            pass_.gradient(Role::leaf, operand.leaf->tensor, 0) != nullptr;
   }
   const trace::Gradient* outgoing(const Step& step, std::size_t operand) const {
-    return step.in[operand].tracked() && !complex(step.in[operand].ref) ? pass_.gradient(Role::outgoing, step.id, operand) : nullptr;
+    return step.in[operand].tracked() && !complex(step.in[operand].ref)
+               ? pass_.gradient(Role::outgoing, step.id, operand)
+               : nullptr;
   }
 
   bool follows(const Operand& operand) const override {
@@ -69,8 +74,9 @@ class PassPlanner : Planner {
     const bool given = is_given(step, tables_);
     for (std::size_t i = 0; i < step.in.size(); ++i) {
       const bool overwritten = std::ranges::count(step.into, i) > 0;
-      if (step.unrecorded ? i == *step.unrecorded || followed_write(step)
-                          : !given || overwritten || complex(step.in[i].ref) || outgoing(step, i) != nullptr) {
+      if (step.unrecorded
+              ? i == *step.unrecorded || followed_write(step)
+              : !given || overwritten || complex(step.in[i].ref) || outgoing(step, i) != nullptr) {
         needed.push_back(&step.in[i]);
       }
     }
@@ -98,7 +104,8 @@ class PassPlanner : Planner {
       emit_unrecorded(step);
       return;
     }
-    for (const Operand& operand : step.in) program_.origins.insert(operand.origins.begin(), operand.origins.end());
+    for (const Operand& operand : step.in)
+      program_.origins.insert(operand.origins.begin(), operand.origins.end());
     if (is_given(step, tables_)) {
       emit_given(step);
     } else {
@@ -112,18 +119,22 @@ class PassPlanner : Planner {
       emit_plain(step).followed_write = true;
       return;
     }
-    Instruction instruction{.kind = Instruction::Kind::patch, .step = &step, .in = {read(step.in[*step.unrecorded])}};
+    Instruction instruction{
+        .kind = Instruction::Kind::patch, .step = &step, .in = {read(step.in[*step.unrecorded])}};
     const TensorRef& out = step.out[0];
     if (step.kind == Step::Kind::copy) {
-      if (layout(out).sizes != instruction.in[0].geometry.sizes) throw Unverifiable("`.data` is given another shape");
+      if (layout(out).sizes != instruction.in[0].geometry.sizes)
+        throw Unverifiable("`.data` is given another shape");
       instruction.kind = Instruction::Kind::copy;
       instruction.anchors = {values_.load(recorded(step.id, When::after, out), out)};
       instruction.out = {{}};
     } else {
       for (const trace::Value* value : values_.after(step.id, out.storage)) {
-        instruction.patches.emplace_back(values_.geometry(*value, layout(out)), values_.load(*value, layout(out)));
+        instruction.patches.emplace_back(values_.geometry(*value, layout(out)),
+                                         values_.load(*value, layout(out)));
       }
-      if (instruction.patches.empty() && layout(out).numel > 0) throw Unverifiable("the trace lacks what it wrote");
+      if (instruction.patches.empty() && layout(out).numel > 0)
+        throw Unverifiable("the trace lacks what it wrote");
       instruction.in[0].geometry = program_.slots[instruction.in[0].slot].geometry.flattened();
       instruction.out = {{.into = 0}};
     }
@@ -154,7 +165,8 @@ class PassPlanner : Planner {
     const std::string name = step.body ? step.body->name : tables_.defs[step.def].name;
     if (name.starts_with("bernoulli")) return;
     const bool ran = pass_.ran.contains(step.id);
-    if (ran && pass_.gradient(Role::incoming, step.id, 0) == nullptr && step.out.size() == 1 && !complex(step.out[0])) {
+    if (ran && pass_.gradient(Role::incoming, step.id, 0) == nullptr && step.out.size() == 1 &&
+        !complex(step.out[0])) {
       program_.doubt = "the trace lacks the gradients around `" + name + "`";
     }
     if (follow_.empty()) return;
@@ -183,7 +195,8 @@ class PassPlanner : Planner {
     const auto found = leaves_.find(leaf.tensor);
     if (found != leaves_.end()) return found->second;
     const trace::Gradient* gradient = pass_.gradient(Role::leaf, leaf.tensor, 0);
-    if (!pass_.inputs.empty() || (gradient == nullptr && pass_.transform_inputs->contains(leaf.tensor))) return SIZE_MAX;
+    if (!pass_.inputs.empty() || (gradient == nullptr && pass_.transform_inputs->contains(leaf.tensor)))
+      return SIZE_MAX;
     return add_leaf(leaf, gradient);
   }
 
@@ -219,17 +232,18 @@ class PassPlanner : Planner {
 
   bool reaches(const Operand& operand, const Tap& tap) const {
     const Operand& input = *tap.input;
-    return operand.tracked() && operand.ref.storage == input.ref.storage && operand.source.step == input.source.step &&
+    return operand.tracked() && operand.ref.storage == input.ref.storage &&
+           operand.source.step == input.source.step &&
            program_.slots[tap.slot].geometry.covers(geometry(operand.ref)) &&
            (input.ref.base == 0 || std::ranges::count(operand.views, input.ref.tensor) > 0);
   }
 
   Read add_tap(const Read& plain, const Tap& tap, const TensorRef& ref) {
     const std::size_t slot = add_slot(plain.geometry, ref);
-    program_.instructions.push_back({.kind = tap.kind,
-                                     .in = {plain, {tap.slot, plain.geometry}},
-                                     .out = {{slot, plain.geometry}}});
-    if (tap.kind == Instruction::Kind::gate) program_.instructions.back().in.push_back({plain.slot, plain.geometry, true});
+    program_.instructions.push_back(
+        {.kind = tap.kind, .in = {plain, {tap.slot, plain.geometry}}, .out = {{slot, plain.geometry}}});
+    if (tap.kind == Instruction::Kind::gate)
+      program_.instructions.back().in.push_back({plain.slot, plain.geometry, true});
     return {slot, plain.geometry};
   }
 
@@ -285,7 +299,8 @@ class PassPlanner : Planner {
 
 }  // namespace
 
-Program plan_pass(const Pass& pass, const trace::Tables& tables, Values& values, const std::set<Origin>& follow) {
+Program plan_pass(const Pass& pass, const trace::Tables& tables, Values& values,
+                  const std::set<Origin>& follow) {
   return PassPlanner(pass, tables, values, follow).plan();
 }
 

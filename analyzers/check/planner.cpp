@@ -107,7 +107,8 @@ std::size_t Planner::variable(Id moment, When when, const TensorRef& ref, std::s
   if (!layout(ref).floating) throw Unverifiable("a tensor that requires grad is not of a floating type");
   // The value may span more than the target, such as the whole of a flat buffer of parameters.
   const std::int64_t begin = std::max(place.offset, target_offset);
-  const std::int64_t end = std::min(place.offset + place.numel(), target_offset + program_.targets[target].geometry.span());
+  const std::int64_t end =
+      std::min(place.offset + place.numel(), target_offset + program_.targets[target].geometry.span());
   const Geometry inside = Geometry::flat(begin, std::max<std::int64_t>(end - begin, 0));
   entry->second = add_slot(inside, ref, check::read(loaded, place, inside));
   if (inside.numel() > 0) add_variable({entry->second, target, begin - target_offset});
@@ -120,15 +121,16 @@ void Planner::add_variable(const Variable& added) {
   program_.variables.push_back(added);
 }
 
-std::size_t Planner::add_target(Target::Kind kind, const TensorRef& ref, const Step* step, std::size_t index) {
+std::size_t Planner::add_target(Target::Kind kind, const TensorRef& ref, const Step* step,
+                                std::size_t index) {
   widened(layout(ref).dtype);
   program_.targets.push_back({kind, ref, Geometry::of(layout(ref), 0), step, index});
   return program_.targets.size() - 1;
 }
 
 Instruction& Planner::emit_plain(const Step& step) {
-  Instruction instruction{.kind = step.kind == Step::Kind::op ? Instruction::Kind::call : Instruction::Kind::copy,
-                          .step = &step};
+  Instruction instruction{
+      .kind = step.kind == Step::Kind::op ? Instruction::Kind::call : Instruction::Kind::copy, .step = &step};
   for (const Operand& operand : step.in) instruction.in.push_back(read(operand));
   for (std::size_t i = 0; i < step.out.size(); ++i) instruction.out.push_back({.into = step.into[i]});
   if (instruction.kind == Instruction::Kind::call) hold_choices(instruction);
@@ -168,7 +170,8 @@ void Planner::hold_choices(Instruction& instruction) {
   const trace::Def& def = tables_.defs[step.def];
   const std::string_view name = functional_name(def);
   const auto result = [&](std::size_t i) {
-    const trace::Value* value = i < step.out.size() ? values_.find(step.id, When::after, step.out[i]) : nullptr;
+    const trace::Value* value =
+        i < step.out.size() ? values_.find(step.id, When::after, step.out[i]) : nullptr;
     return value == nullptr ? Tensor() : values_.load(*value, step.out[i]);
   };
   if (name == "native_dropout") {

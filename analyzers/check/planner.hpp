@@ -55,7 +55,8 @@ class Planner {
   Choices choices_;
   std::map<std::pair<const Step*, std::size_t>, std::size_t> defined_;
   // Slots by their bytes in the values file, their type and, for a variable, its target.
-  std::map<std::tuple<std::int64_t, std::int64_t, std::int64_t, std::string_view, std::size_t>, std::size_t> loaded_;
+  std::map<std::tuple<std::int64_t, std::int64_t, std::int64_t, std::string_view, std::size_t>, std::size_t>
+      loaded_;
 };
 
 }  // namespace gradsan::check

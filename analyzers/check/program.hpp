@@ -1,8 +1,9 @@
 // A recorded computation in the form in which it is replayed: a function from variables to a weighted sum.
 //
 // A custom Function or an op that the engine lacks divides a pass. Its outputs become variables, whose
-// gradient should be the one that it received, and its operands enter the sum with the gradients that it passed
-// on. So everything around it is checked whether or not it is right itself, and each error has one culprit.
+// gradient should be the one that it received, and its operands enter the sum with the gradients that it
+// passed on. So everything around it is checked whether or not it is right itself, and each error has one
+// culprit.
 #pragma once
 
 #include <set>
@@ -16,8 +17,8 @@ namespace gradsan::check {
 // One state of a storage.
 struct Slot {
   Geometry geometry;
-  std::string_view dtype;  // as recorded
-  Tensor value;            // of a constant or a variable
+  std::string_view dtype;    // as recorded
+  Tensor value;              // of a constant or a variable
   std::size_t last_use = 0;  // the index of an instruction, or past them all
 };
 

@@ -8,8 +8,8 @@
 
 namespace gradsan::check {
 
-// A place where the replay goes on from another value than the one that it computed: the recorded operand of a
-// kink, the result of an unrecorded write, or a declared constant.
+// A place where the replay goes on from another value than the one that it computed: the recorded operand of
+// a kink, the result of an unrecorded write, or a declared constant.
 struct Anchor {
   const Step* step = nullptr;
   Tensor computed;
@@ -30,8 +30,8 @@ struct Settings {
   bool watch = false;
   std::function<Tensor(std::size_t)> variable;  // other values for the variables
 
-  // For finite differences: the evaluation at the recorded point. Each anchor moves along with what is computed
-  // for it, or, if `pinned`, keeps its value, so that no step can cross a kink.
+  // For finite differences: the evaluation at the recorded point. Each anchor moves along with what is
+  // computed for it, or, if `pinned`, keeps its value, so that no step can cross a kink.
   const Evaluation* base = nullptr;
   bool pinned = false;
 

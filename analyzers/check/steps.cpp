@@ -32,7 +32,8 @@ Step::~Step() {
 }
 
 std::string engine_failure(std::string_view message) {
-  if (message.find("out of memory") == std::string_view::npos) return "the engine cannot replay it: " + std::string(message);
+  if (message.find("out of memory") == std::string_view::npos)
+    return "the engine cannot replay it: " + std::string(message);
   return "the pass is too large to replay in the memory allowed; see --replay-memory";
 }
 

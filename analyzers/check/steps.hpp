@@ -73,7 +73,7 @@ struct Body {
   std::string opaque;            // why it cannot be replayed
   std::vector<StepPtr> entries;  // for each input, the step that stands for it inside
   std::vector<Operand> results;  // for each output
-  bool samples = false;  // it draws from a distribution that depends on an input
+  bool samples = false;          // it draws from a distribution that depends on an input
   double saved_roundoff = 0;     // of the coarsest tensor that it saved
 };
 

@@ -15,17 +15,20 @@ std::vector<Tensor> make_seeds(TensorList outputs, TensorList given) {
   for (size_t i = 0; i < outputs.size(); ++i) {
     const Tensor& output = outputs[i];
     if (!given.empty() && given[i].defined()) {
-      require(given[i].sizes() == output.sizes(), "the gradient ", given[i], " does not match the output ", output);
+      require(given[i].sizes() == output.sizes(), "the gradient ", given[i], " does not match the output ",
+              output);
       seeds.push_back(given[i]);
     } else {
-      require(output.numel() == 1, "the output ", output, " is no scalar, so it needs a gradient to start from");
+      require(output.numel() == 1, "the output ", output,
+              " is no scalar, so it needs a gradient to start from");
       copy_elements(seeds.emplace_back(uninitialized(output.sizes(), output.dtype())), as_tensor(1.0));
     }
   }
   return seeds;
 }
 
-PassRequest make_request(TensorList roots, TensorList seeds, TensorList inputs, const BackwardOptions& options) {
+PassRequest make_request(TensorList roots, TensorList seeds, TensorList inputs,
+                         const BackwardOptions& options) {
   return {roots, seeds, inputs, options.retain_graph.value_or(options.create_graph), options.create_graph};
 }
 
@@ -70,7 +73,8 @@ std::vector<Tensor> sample_by_sample(const PassRequest& request, std::uint64_t l
     }
   }
   std::vector<Tensor> results;
-  for (const auto& column : columns) results.push_back(column.empty() ? Tensor() : batched(stack(column), level));
+  for (const auto& column : columns)
+    results.push_back(column.empty() ? Tensor() : batched(stack(column), level));
   return results;
 }
 
@@ -97,16 +101,16 @@ void backward(TensorList outputs, TensorList grad_outputs, BackwardOptions optio
   run_pass(make_request(outputs, seeds, {}, options));
 }
 
-std::vector<Tensor> grad(TensorList outputs, TensorList inputs, TensorList grad_outputs, BackwardOptions options,
-                         CallSite where) {
+std::vector<Tensor> grad(TensorList outputs, TensorList inputs, TensorList grad_outputs,
+                         BackwardOptions options, CallSite where) {
   const Entry entry("grad", where);
   require(!inputs.empty(), "expected at least one input");
   const std::vector<Tensor> seeds = make_seeds(outputs, grad_outputs);
   std::vector<Tensor> results = gradients_under_vmap(make_request(outputs, seeds, inputs, options));
   for (size_t i = 0; i < results.size() && !options.allow_unused; ++i) {
     if (results[i].defined()) continue;
-    fail_as(ErrorKind::other, {"the outputs do not depend on input ", i, "; pass allow_unused if that is meant"},
-            {inputs[i]});
+    fail_as(ErrorKind::other,
+            {"the outputs do not depend on input ", i, "; pass allow_unused if that is meant"}, {inputs[i]});
   }
   return results;
 }

@@ -128,7 +128,8 @@ void* Block::allocate_large(size_t& bytes) {
   if (void* memory = cache.allocate(bytes)) return memory;
   const size_t limit = cache.limit();
   if (limit >> 46 != 0) fail_as(ErrorKind::other, {"out of memory for a tensor of ", wanted, " bytes"});
-  fail_as(ErrorKind::other, {"out of memory for a tensor of ", wanted, " bytes; the limit is ", limit, " in all"});
+  fail_as(ErrorKind::other,
+          {"out of memory for a tensor of ", wanted, " bytes; the limit is ", limit, " in all"});
 }
 
 void Block::release_large(void* memory, size_t bytes) noexcept { cache.release(memory, bytes); }

@@ -13,7 +13,8 @@ struct Subscript {
     }
     require(ellipses <= 1, "an index can have only one Ellipsis");
     if (named > x.dim()) {
-      fail_as(ErrorKind::shape, {"too many indices for a tensor of dimension ", x.dim(), ": ", named, " for ", x}, {x});
+      fail_as(ErrorKind::shape,
+              {"too many indices for a tensor of dimension ", x.dim(), ": ", named, " for ", x}, {x});
     }
     for (const Index& index : indices) apply(index, x.dim() - named);
   }
@@ -24,7 +25,8 @@ struct Subscript {
  private:
   static int64_t dims_named_by(const Index& index) {
     if (index.kind_ == Index::Kind::new_axis || index.kind_ == Index::Kind::ellipsis) return 0;
-    return index.kind_ == Index::Kind::tensor && index.tensor_.dtype() == DType::boolean ? index.tensor_.dim() : 1;
+    return index.kind_ == Index::Kind::tensor && index.tensor_.dtype() == DType::boolean ? index.tensor_.dim()
+                                                                                         : 1;
   }
 
   void apply(const Index& index, int64_t unnamed) {
@@ -62,7 +64,9 @@ struct Subscript {
   int64_t dim_ = 0, skipped_ = 0;
 };
 
-Tensor Tensor::operator[](const Index& index) const { return this->index(List<Index>(&index, 1), index.where_); }
+Tensor Tensor::operator[](const Index& index) const {
+  return this->index(List<Index>(&index, 1), index.where_);
+}
 
 Tensor Tensor::index(List<Index> indices, CallSite where) const {
   const Entry entry("index", where);

@@ -29,7 +29,8 @@ class Rewritten {
   template <class Change>
   Value each(const Value& arg, const Change& change) {
     std::vector<Tensor> changed;
-    for (const Tensor& tensor : arg.held_tensors()) changed.push_back(tensor.defined() ? change(tensor) : tensor);
+    for (const Tensor& tensor : arg.held_tensors())
+      changed.push_back(tensor.defined() ? change(tensor) : tensor);
     if (changed.empty()) return arg;
     return arg.is_tensor() ? hold(changed[0]) : hold(std::move(changed));
   }
@@ -50,7 +51,8 @@ BatchedCall unwrap(const Op& op, Values args, Level level, Rewritten& rewritten)
 }
 
 bool names_dims(std::string_view name) {
-  return name == "dim" || name == "dims" || name == "dim0" || name == "dim1" || name == "dim2" || name == "dimension";
+  return name == "dim" || name == "dims" || name == "dim0" || name == "dim1" || name == "dim2" ||
+         name == "dimension";
 }
 
 /// A sample that is 0-d has a weaker say in the result's type than the batch of them would.
@@ -126,7 +128,8 @@ std::vector<Tensor> batch_by_loop(BatchedCall& call) {
     Rewritten rewritten;
     Small<Value, 8> args = call.args;
     for (size_t i = 0; i < args.size(); ++i) {
-      if (call.mapped[i]) args[i] = rewritten.each(args[i], [&](const Tensor& x) { return x.select(0, sample); });
+      if (call.mapped[i])
+        args[i] = rewritten.each(args[i], [&](const Tensor& x) { return x.select(0, sample); });
     }
     return call.op.all(args);
   });
@@ -164,7 +167,8 @@ std::vector<Tensor> batch_along_dims(BatchedCall& call) {
       for (int64_t& dim : dims) dim = wrap_dim(dim, rank) + 1;
       args[i] = args[i].is_number() ? Value(dims[0]) : rewritten.hold(std::move(dims));
     } else if (!call.mapped[i]) {
-      args[i] = rewritten.each(args[i], [&](const Tensor& x) { return is_number(x) ? x : expand_to_batch(x, call.batch); });
+      args[i] = rewritten.each(
+          args[i], [&](const Tensor& x) { return is_number(x) ? x : expand_to_batch(x, call.batch); });
     }
   }
   return call.op.all(args);

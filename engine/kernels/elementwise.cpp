@@ -58,7 +58,8 @@ class BufferedRows {
       }
       std::byte* to = pointers[0] + done * steps_[0];
       kernel_.loop(kernel_.function, converts_[0] != nullptr ? buffers_[0] : to, inputs, count);
-      if (converts_[0] != nullptr) converts_[0](to, steps_[0], buffers_[0], element_size(kernel_.writes), count);
+      if (converts_[0] != nullptr)
+        converts_[0](to, steps_[0], buffers_[0], element_size(kernel_.writes), count);
     }
   }
 
@@ -111,7 +112,8 @@ Tensor make_result(Operands inputs, DType dtype) {
   if (destination != nullptr && destination->dtype() == dtype && destination->sizes() == sizes) {
     return *destination;
   }
-  return contiguous ? uninitialized(sizes, dtype) : uninitialized_strided(sizes, strides_like(sizes, inputs), dtype);
+  return contiguous ? uninitialized(sizes, dtype)
+                    : uninitialized_strided(sizes, strides_like(sizes, inputs), dtype);
 }
 
 }  // namespace

@@ -13,8 +13,9 @@ Tensor zeroed(IntList sizes, DType dtype) {
   Tensor result = uninitialized(sizes, dtype);
   std::byte* first = impl(result).first_byte();
   const int64_t size = element_size(dtype);
-  parallel_for(result.numel(), 1,
-               [=](int64_t begin, int64_t end) { std::memset(first + begin * size, 0, (end - begin) * size); });
+  parallel_for(result.numel(), 1, [=](int64_t begin, int64_t end) {
+    std::memset(first + begin * size, 0, (end - begin) * size);
+  });
   return result;
 }
 

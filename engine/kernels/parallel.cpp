@@ -56,7 +56,8 @@ struct Job {
 
   void work() {
     try {
-      for (int64_t i = next_chunk++; i < chunks; i = next_chunk++) task(context, boundary(i), boundary(i + 1));
+      for (int64_t i = next_chunk++; i < chunks; i = next_chunk++)
+        task(context, boundary(i), boundary(i + 1));
     } catch (...) {
       if (!failed.test_and_set()) failure = std::current_exception();
     }

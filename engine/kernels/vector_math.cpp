@@ -34,7 +34,8 @@ std::array<void*, std::size(functions)> find_vector_versions() {
 }
 
 /// The tail goes through the same function, so that a result does not depend on its position.
-[[gnu::target("avx2")]] void evaluate_by_fours(void* symbol, const double* in, double* out, std::int64_t count) {
+[[gnu::target("avx2")]] void evaluate_by_fours(void* symbol, const double* in, double* out,
+                                               std::int64_t count) {
   const auto function = reinterpret_cast<Four (*)(Four)>(symbol);
   std::int64_t i = 0;
   for (Four values; i + 4 <= count; i += 4) {

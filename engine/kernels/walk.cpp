@@ -140,8 +140,8 @@ void Walk::next_row(Cursor& cursor) const {
 }
 
 Convert converter(DType to, DType from) {
-  constexpr const Convert* table[] = {converters_to<std::uint8_t>, converters_to<int64_t>, converters_to<float>,
-                                      converters_to<double>};
+  constexpr const Convert* table[] = {converters_to<std::uint8_t>, converters_to<int64_t>,
+                                      converters_to<float>, converters_to<double>};
   return table[static_cast<size_t>(to)][static_cast<size_t>(from)];
 }
 
@@ -167,7 +167,8 @@ Shape strides_like(IntList sizes, List<const TensorImpl*> models) {
 }
 
 void accumulate_elements(const Tensor& target, const Tensor& source) {
-  require(is_floating(target.dtype()) && source.dtype() == target.dtype(), "cannot add ", source, " to ", target);
+  require(is_floating(target.dtype()) && source.dtype() == target.dtype(), "cannot add ", source, " to ",
+          target);
   const Walk walk({&impl(target), &impl(source)});
   target.dtype() == DType::float32 ? accumulate<float>(walk) : accumulate<double>(walk);
 }

@@ -36,7 +36,8 @@ Tensor scaled(const Tensor& x, double factor) { return factor == 1 ? x : factor 
 const Op add_op(pointwise(
     "add.Tensor|Scalar(Tensor self, Tensor other, Scalar alpha=1)",
     [](Args a) { return add_scaled(a[0], a[1], a[2].real()); }, "",
-    [](S s, G g, size_t arg) { return arg == 0 ? g : scaled(g, s[2].real()); }, "f(2,3) f(2,3); f(3) f(2,1) 0.5; f(3) 2"));
+    [](S s, G g, size_t arg) { return arg == 0 ? g : scaled(g, s[2].real()); },
+    "f(2,3) f(2,3); f(3) f(2,1) 0.5; f(3) 2"));
 
 const Op sub_op(pointwise(
     "sub.Tensor|Scalar(Tensor self, Tensor other, Scalar alpha=1)",
@@ -45,7 +46,8 @@ const Op sub_op(pointwise(
               "bool tensors cannot be subtracted; use logical_xor or logical_not");
       return add_scaled(a[0], a[1], -a[2].real());
     },
-    "", [](S s, G g, size_t arg) { return arg == 0 ? g : scaled(g, -s[2].real()); }, "f(2,3) f(2,3); f(3) f(2,1) 0.5"));
+    "", [](S s, G g, size_t arg) { return arg == 0 ? g : scaled(g, -s[2].real()); },
+    "f(2,3) f(2,3); f(3) f(2,1) 0.5"));
 
 const Op rsub_op({
     .schema = "rsub.Tensor|Scalar(Tensor self, Tensor other, Scalar alpha=1)",
@@ -63,14 +65,17 @@ const Op div_op(pointwise(
     "div.Tensor|Scalar(Tensor self, Tensor other)",
     [](Args a) { return map_arithmetic<false>([](auto x, auto y) { return x / y; }, a[0], a[1]); },
     "other, self for other",
-    [](S s, G g, size_t arg) { return arg == 0 ? g / s.input(1) : -g * (s.input(0) / s.input(1) / s.input(1)); },
+    [](S s, G g, size_t arg) {
+      return arg == 0 ? g / s.input(1) : -g * (s.input(0) / s.input(1) / s.input(1));
+    },
     "f(2,3) p(2,3); f(3) 2"));
 
 void refuse_integer_zero(Args a) {
   if (any_floating(a[0], a[1])) return;
   const Tensor divisors = dense(a[1].tensor(), DType::int64);
   const int64_t* first = elements<int64_t>(divisors);
-  require(a[0].tensor().numel() == 0 || std::count(first, first + divisors.numel(), 0) == 0, "integer division by zero");
+  require(a[0].tensor().numel() == 0 || std::count(first, first + divisors.numel(), 0) == 0,
+          "integer division by zero");
 }
 
 // Dividing by -1 is set apart because the processor traps on the most negative integer.
@@ -106,8 +111,11 @@ Tensor rounded_quotient(Args a) {
 
 const Op rounded_div_op(in_several_steps(pointwise(
     "div.Tensor_mode|Scalar_mode(Tensor self, Tensor other, str? rounding_mode)",
-    [](Args a) { return a[2].is_none() ? div_op({a[0], a[1]}) : rounded_quotient(a); }, "other, self for other",
-    [](S s, G g, size_t arg) { return s[2].is_none() ? div_op.derivative(s, g, arg) : zero_derivative(s, g, arg); },
+    [](Args a) { return a[2].is_none() ? div_op({a[0], a[1]}) : rounded_quotient(a); },
+    "other, self for other",
+    [](S s, G g, size_t arg) {
+      return s[2].is_none() ? div_op.derivative(s, g, arg) : zero_derivative(s, g, arg);
+    },
     "f(2,3) p(2,3) None; f(3) 4 'floor'; f(3) 4 'trunc'")));
 
 const Op floor_divide_op({
@@ -120,10 +128,13 @@ const Op fmod_op(in_several_steps(pointwise(
     "fmod.Tensor|Scalar(Tensor self, Tensor other)",
     [](Args a) {
       refuse_integer_zero(a);
-      return map_numbers([](double x, double y) { return std::fmod(x, y); }, &truncated_rest, a[0].tensor(), a[1].tensor());
+      return map_numbers([](double x, double y) { return std::fmod(x, y); }, &truncated_rest, a[0].tensor(),
+                         a[1].tensor());
     },
     "self for other, other for other",
-    [](S s, G g, size_t arg) { return arg == 0 ? g : -g * rounded_div_op({s.input(0), s.input(1), "trunc"}); },
+    [](S s, G g, size_t arg) {
+      return arg == 0 ? g : -g * rounded_div_op({s.input(0), s.input(1), "trunc"});
+    },
     "f(2,3) 1; u(3) g(3)")));
 
 const Op remainder_op(in_several_steps(pointwise(
@@ -131,11 +142,13 @@ const Op remainder_op(in_several_steps(pointwise(
     [](Args a) {
       refuse_integer_zero(a);
       return map_numbers([](double x, double y) { return floored_rest(std::fmod(x, y), y); },
-                         [](int64_t x, int64_t y) { return floored_rest(truncated_rest(x, y), y); }, a[0].tensor(),
-                         a[1].tensor());
+                         [](int64_t x, int64_t y) { return floored_rest(truncated_rest(x, y), y); },
+                         a[0].tensor(), a[1].tensor());
     },
     "self for other, other for other",
-    [](S s, G g, size_t arg) { return arg == 0 ? g : -g * rounded_div_op({s.input(0), s.input(1), "floor"}); },
+    [](S s, G g, size_t arg) {
+      return arg == 0 ? g : -g * rounded_div_op({s.input(0), s.input(1), "floor"});
+    },
     "f(2,3) 1; -0.5 g(3)")));
 
 int64_t integer_power(int64_t base, int64_t exponent) {
@@ -170,13 +183,15 @@ Tensor power_derivative(S s, G g, size_t arg) {
   return p == 0 ? zeros_like(g) : g * (p * (p == 2 ? base : pow(base, p - 1)));
 }
 
-const Op pow_op(pointwise("pow.Tensor_Tensor|Tensor_Scalar|Scalar|Tensor(Tensor self, Tensor exponent)", power,
-                          "self, exponent, result for exponent", power_derivative,
+const Op pow_op(pointwise("pow.Tensor_Tensor|Tensor_Scalar|Scalar|Tensor(Tensor self, Tensor exponent)",
+                          power, "self, exponent, result for exponent", power_derivative,
                           "p(2,3) f(2,3); f(3) 2; f(3) 3; p(3) 0.5; p(3) -1.5; f(3) 0; f(3) 1; 2 f(3)"));
 
 const Op atan2_op(pointwise(
     "atan2(Tensor self, Tensor other)",
-    [](Args a) { return map_real([](double y, double x) { return std::atan2(y, x); }, a[0].tensor(), a[1].tensor()); },
+    [](Args a) {
+      return map_real([](double y, double x) { return std::atan2(y, x); }, a[0].tensor(), a[1].tensor());
+    },
     "self, other",
     [](S s, G g, size_t arg) {
       const Tensor y = s.input(0), x = s.input(1);
@@ -194,7 +209,9 @@ const Op lerp_op(pointwise(
       return map_real(between, a[0].tensor(), a[1].tensor(), a[2].tensor());
     },
     "weight, self for weight, end for weight",
-    [](S s, G g, size_t arg) { return g * (arg == 0 ? 1 - s.input(2) : arg == 1 ? s.input(2) : s.input(1) - s.input(0)); },
+    [](S s, G g, size_t arg) {
+      return g * (arg == 0 ? 1 - s.input(2) : arg == 1 ? s.input(2) : s.input(1) - s.input(0));
+    },
     "f(2,3) f(2,3) u(2,3); f(3) f(3) 0.75"));
 
 const Op addcmul_op({
@@ -221,10 +238,16 @@ Tensor atan2(Operand a, Operand b) { return atan2_op({a, b}, a.where()); }
 Tensor floor_divide(Operand a, Operand b) { return floor_divide_op({a, b}, a.where()); }
 Tensor remainder(Operand a, Operand b) { return remainder_op({a, b}, a.where()); }
 Tensor fmod(Operand a, Operand b) { return fmod_op({a, b}, a.where()); }
-Tensor lerp(const Tensor& start, const Tensor& end, Operand weight) { return lerp_op({start, end, weight}, weight.where()); }
+Tensor lerp(const Tensor& start, const Tensor& end, Operand weight) {
+  return lerp_op({start, end, weight}, weight.where());
+}
 
-Tensor Tensor::add_(Operand other, double alpha) const { return add_op.in_place({*this, other, alpha}, other.where()); }
-Tensor Tensor::sub_(Operand other, double alpha) const { return sub_op.in_place({*this, other, alpha}, other.where()); }
+Tensor Tensor::add_(Operand other, double alpha) const {
+  return add_op.in_place({*this, other, alpha}, other.where());
+}
+Tensor Tensor::sub_(Operand other, double alpha) const {
+  return sub_op.in_place({*this, other, alpha}, other.where());
+}
 Tensor Tensor::mul_(Operand other) const { return mul_op.in_place({*this, other}, other.where()); }
 Tensor Tensor::div_(Operand other) const { return div_op.in_place({*this, other}, other.where()); }
 Tensor Tensor::pow_(Operand exponent) const { return pow_op.in_place({*this, exponent}, exponent.where()); }

@@ -27,13 +27,18 @@ const Op where_op(pointwise(
 
 const Op masked_fill_op(pointwise(
     "masked_fill.Scalar|Tensor(Tensor self, Tensor mask, Tensor value)",
-    [](Args a) { return choose(a[1].tensor(), dense(a[2].tensor(), a[0].tensor().dtype()), a[0].tensor()); }, "mask",
+    [](Args a) { return choose(a[1].tensor(), dense(a[2].tensor(), a[0].tensor().dtype()), a[0].tensor()); },
+    "mask",
     [](S s, G g, size_t arg) { return arg == 0 ? masked_fill(g, s.input(1), 0) : where(s.input(1), g, 0); },
     "f(2,3) b(3) 1.5; f(2,3) b(2,3) f()"));
 
 // A NaN on either side wins.
-Tensor larger(Args a) { return map_any([](auto x, auto y) { return x < y || y != y ? y : x; }, a[0].tensor(), a[1].tensor()); }
-Tensor smaller(Args a) { return map_any([](auto x, auto y) { return y < x || y != y ? y : x; }, a[0].tensor(), a[1].tensor()); }
+Tensor larger(Args a) {
+  return map_any([](auto x, auto y) { return x < y || y != y ? y : x; }, a[0].tensor(), a[1].tensor());
+}
+Tensor smaller(Args a) {
+  return map_any([](auto x, auto y) { return y < x || y != y ? y : x; }, a[0].tensor(), a[1].tensor());
+}
 
 /// Equal operands share the gradient, unless one is a constant bound.
 template <bool Largest, bool IsBound = false>
@@ -43,10 +48,10 @@ Tensor winner_derivative(S s, G g, size_t arg) {
   return masked_fill(where(own == other, g / 2, g), Largest ? own < other : own > other, 0);
 }
 
-const Op maximum_op(
-    pointwise("maximum(Tensor self, Tensor other)", larger, "self, other", winner_derivative<true>, "f(2,3) f(3)"));
-const Op minimum_op(
-    pointwise("minimum(Tensor self, Tensor other)", smaller, "self, other", winner_derivative<false>, "f(2,3) f(3)"));
+const Op maximum_op(pointwise("maximum(Tensor self, Tensor other)", larger, "self, other",
+                              winner_derivative<true>, "f(2,3) f(3)"));
+const Op minimum_op(pointwise("minimum(Tensor self, Tensor other)", smaller, "self, other",
+                              winner_derivative<false>, "f(2,3) f(3)"));
 const Op clamp_min_op(pointwise("clamp_min.default|Tensor(Tensor self, Tensor min)", larger, "self, min",
                                 winner_derivative<true, true>, "f(2,3) 0; f(2,3) f(3)"));
 const Op clamp_max_op(pointwise("clamp_max.default|Tensor(Tensor self, Tensor max)", smaller, "self, max",

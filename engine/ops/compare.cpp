@@ -23,7 +23,8 @@ Tensor on_bits(Args a) {
 
 template <class F>
 Tensor on_truth(Args a) {
-  return map_real([](double x, double y) -> bool { return F()(x != 0, y != 0); }, a[0].tensor(), a[1].tensor());
+  return map_real([](double x, double y) -> bool { return F()(x != 0, y != 0); }, a[0].tensor(),
+                  a[1].tensor());
 }
 
 constexpr std::string_view reals = "f(2,3) f(3); f(3) 0.5", integers = "i5(2,3) i5(3); b(3) b(3)";
@@ -33,7 +34,8 @@ const Op ne_op(pointwise("ne.Tensor|Scalar(Tensor self, Tensor other)", compare<
 const Op lt_op(pointwise("lt.Tensor|Scalar(Tensor self, Tensor other)", compare<std::less<>>, reals));
 const Op le_op(pointwise("le.Tensor|Scalar(Tensor self, Tensor other)", compare<std::less_equal<>>, reals));
 const Op gt_op(pointwise("gt.Tensor|Scalar(Tensor self, Tensor other)", compare<std::greater<>>, reals));
-const Op ge_op(pointwise("ge.Tensor|Scalar(Tensor self, Tensor other)", compare<std::greater_equal<>>, reals));
+const Op ge_op(pointwise("ge.Tensor|Scalar(Tensor self, Tensor other)", compare<std::greater_equal<>>,
+                         reals));
 
 const Op bitwise_and_op(pointwise("bitwise_and.Tensor|Scalar|Scalar_Tensor(Tensor self, Tensor other)",
                                   on_bits<std::bit_and<>>, integers));
@@ -43,20 +45,27 @@ const Op bitwise_xor_op(pointwise("bitwise_xor.Tensor|Scalar|Scalar_Tensor(Tenso
                                   on_bits<std::bit_xor<>>, integers));
 const Op bitwise_not_op(pointwise(
     "bitwise_not(Tensor self)",
-    [](Args a) { return bitwise_xor_op({a[0], a[0].tensor().dtype() == DType::boolean ? Value(true) : Value(-1)}); },
+    [](Args a) {
+      return bitwise_xor_op({a[0], a[0].tensor().dtype() == DType::boolean ? Value(true) : Value(-1)});
+    },
     "i5(3); b(3)"));
 
-const Op logical_and_op(pointwise("logical_and(Tensor self, Tensor other)", on_truth<std::logical_and<>>, integers));
-const Op logical_or_op(pointwise("logical_or(Tensor self, Tensor other)", on_truth<std::logical_or<>>, integers));
-const Op logical_xor_op(pointwise("logical_xor(Tensor self, Tensor other)", on_truth<std::not_equal_to<>>, integers));
-const Op logical_not_op(pointwise("logical_not(Tensor self)", [](Args a) { return eq_op({a[0], false}); }, "b(3)"));
+const Op logical_and_op(pointwise("logical_and(Tensor self, Tensor other)", on_truth<std::logical_and<>>,
+                                  integers));
+const Op logical_or_op(pointwise("logical_or(Tensor self, Tensor other)", on_truth<std::logical_or<>>,
+                                 integers));
+const Op logical_xor_op(pointwise("logical_xor(Tensor self, Tensor other)", on_truth<std::not_equal_to<>>,
+                                  integers));
+const Op logical_not_op(
+    pointwise("logical_not(Tensor self)", [](Args a) { return eq_op({a[0], false}); }, "b(3)"));
 
 const Op isnan_op(pointwise("isnan(Tensor self)", [](Args a) { return ne_op({a[0], a[0]}); }, "f(3)"));
 const Op isinf_op(pointwise(
-    "isinf(Tensor self)", [](Args a) { return map_real([](double x) { return std::isinf(x); }, a[0].tensor()); }, "f(3)"));
+    "isinf(Tensor self)",
+    [](Args a) { return map_real([](double x) { return std::isinf(x); }, a[0].tensor()); }, "f(3)"));
 const Op isfinite_op(pointwise(
-    "isfinite(Tensor self)", [](Args a) { return map_real([](double x) { return std::isfinite(x); }, a[0].tensor()); },
-    "f(3)"));
+    "isfinite(Tensor self)",
+    [](Args a) { return map_real([](double x) { return std::isfinite(x); }, a[0].tensor()); }, "f(3)"));
 
 }  // namespace
 

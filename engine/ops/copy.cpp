@@ -62,7 +62,8 @@ const Op fill_op({
           return overwritten(a[0].tensor(), a[1].tensor());
         },
     .derivative = source_derivative,
-    .batching = [](BatchedCall& call) {
+    .batching =
+        [](BatchedCall& call) {
           BatchedCall as_copy{copy_op, call.args, call.mapped, call.batch};
           return batch_elementwise(as_copy);
         },
@@ -71,7 +72,8 @@ const Op fill_op({
 });
 
 const Op zero_op(pointwise(
-    "zero(Tensor self)", [](Args a) { return overwritten(a[0].tensor(), as_tensor(0)); }, "", zero_derivative, "f(2,3)"));
+    "zero(Tensor self)", [](Args a) { return overwritten(a[0].tensor(), as_tensor(0)); }, "", zero_derivative,
+    "f(2,3)"));
 
 const Op local_scalar_dense_op({
     .schema = "_local_scalar_dense(Tensor self)",
@@ -92,7 +94,9 @@ Tensor Tensor::to(DType dtype, CallSite where) const {
   return dtype == this->dtype() ? *this : to_copy_op({*this, dtype}, where);
 }
 
-Tensor Tensor::copy_(const Tensor& source, CallSite where) const { return copy_op.in_place({*this, source}, where); }
+Tensor Tensor::copy_(const Tensor& source, CallSite where) const {
+  return copy_op.in_place({*this, source}, where);
+}
 Tensor Tensor::fill_(Operand value) const { return fill_op.in_place({*this, value}, value.where()); }
 Tensor Tensor::zero_(CallSite where) const { return zero_op.in_place({*this}, where); }
 

@@ -14,7 +14,7 @@ Tensor filled(Tensor result, const Value& value) {
 
 DType natural_type(const Value& number) {
   if (number.is_tensor()) return number.tensor().dtype();
-  return number.kind() == Value::Kind::boolean ? DType::boolean
+  return number.kind() == Value::Kind::boolean   ? DType::boolean
          : number.kind() == Value::Kind::integer ? DType::int64
                                                  : DType::float64;
 }
@@ -40,30 +40,37 @@ constexpr OpDef factory(std::string_view schema, Compute forward, std::string_vi
   return {.schema = schema, .forward = forward, .batching = batching, .samples = samples};
 }
 
-const Op empty_op(factory("empty.memory_format(int[] size, ScalarType? dtype=None, ...)", constant<0>, "[2,3]"));
+const Op empty_op(factory("empty.memory_format(int[] size, ScalarType? dtype=None, ...)", constant<0>,
+                          "[2,3]"));
 const Op zeros_op(factory("zeros(int[] size, ScalarType? dtype=None, ...)", constant<0>, "[2,3]"));
 const Op ones_op(factory("ones(int[] size, ScalarType? dtype=None, ...)", constant<1>, "[2,3] int64"));
 const Op full_op(factory(
     "full(int[] size, Scalar fill_value, ScalarType? dtype=None, ...)",
-    [](Args a) { return filled(uninitialized(a[0].ints(), a[2].dtype_or(natural_type(a[1]))), a[1]); }, "[2,3] 1.5"));
+    [](Args a) { return filled(uninitialized(a[0].ints(), a[2].dtype_or(natural_type(a[1]))), a[1]); },
+    "[2,3] 1.5"));
 const Op scalar_tensor_op(factory(
     "scalar_tensor(Scalar s, ScalarType? dtype=None, ...)",
     [](Args a) { return filled(uninitialized({}, a[1].dtype_or(DType::float64)), a[0]); }, "1.5"));
 
-const Op empty_like_op(
-    factory("empty_like(Tensor self, ScalarType? dtype=None, ...)", constant_like<0>, "f(2,3)", batch_elementwise));
-const Op zeros_like_op(
-    factory("zeros_like(Tensor self, ScalarType? dtype=None, ...)", constant_like<0>, "f(2,3)", batch_elementwise));
-const Op ones_like_op(
-    factory("ones_like(Tensor self, ScalarType? dtype=None, ...)", constant_like<1>, "f(2,3)", batch_elementwise));
+const Op empty_like_op(factory("empty_like(Tensor self, ScalarType? dtype=None, ...)", constant_like<0>,
+                               "f(2,3)", batch_elementwise));
+const Op zeros_like_op(factory("zeros_like(Tensor self, ScalarType? dtype=None, ...)", constant_like<0>,
+                               "f(2,3)", batch_elementwise));
+const Op ones_like_op(factory("ones_like(Tensor self, ScalarType? dtype=None, ...)", constant_like<1>,
+                              "f(2,3)", batch_elementwise));
 const Op full_like_op(factory(
     "full_like(Tensor self, Scalar fill_value, ScalarType? dtype=None, ...)",
-    [](Args a) { return filled(uninitialized_like(a[0].tensor(), a[2].dtype_or(a[0].tensor().dtype())), a[1]); },
+    [](Args a) {
+      return filled(uninitialized_like(a[0].tensor(), a[2].dtype_or(a[0].tensor().dtype())), a[1]);
+    },
     "f(2,3) 1.5", batch_elementwise));
 
-const Op new_empty_op(factory("new_empty(Tensor self, int[] size, ScalarType? dtype=None, ...)", new_constant<0>, "f(2) [3]"));
-const Op new_zeros_op(factory("new_zeros(Tensor self, int[] size, ScalarType? dtype=None, ...)", new_constant<0>, "f(2) [3]"));
-const Op new_ones_op(factory("new_ones(Tensor self, int[] size, ScalarType? dtype=None, ...)", new_constant<1>, "f(2) [3]"));
+const Op new_empty_op(factory("new_empty(Tensor self, int[] size, ScalarType? dtype=None, ...)",
+                              new_constant<0>, "f(2) [3]"));
+const Op new_zeros_op(factory("new_zeros(Tensor self, int[] size, ScalarType? dtype=None, ...)",
+                              new_constant<0>, "f(2) [3]"));
+const Op new_ones_op(factory("new_ones(Tensor self, int[] size, ScalarType? dtype=None, ...)",
+                             new_constant<1>, "f(2) [3]"));
 const Op new_full_op(factory(
     "new_full(Tensor self, int[] size, Scalar fill_value, ScalarType? dtype=None, ...)",
     [](Args a) { return full_op({a[1], a[2], a[3].dtype_or(a[0].tensor().dtype())}); }, "f(2) [3] 1.5"));
@@ -104,8 +111,8 @@ Tensor range(const Value& start, const Value& end, const Value& step, const Valu
   return dense(values, dtype.dtype_or(values.dtype()));
 }
 
-const Op arange_op(
-    factory("arange(Scalar end, ScalarType? dtype=None, ...)", [](Args a) { return range(0, a[0], 1, a[1]); }, "4"));
+const Op arange_op(factory(
+    "arange(Scalar end, ScalarType? dtype=None, ...)", [](Args a) { return range(0, a[0], 1, a[1]); }, "4"));
 const Op arange_start_op(factory(
     "arange.start(Scalar start, Scalar end, ScalarType? dtype=None, ...)",
     [](Args a) { return range(a[0], a[1], 1, a[2]); }, "1 4"));
@@ -118,7 +125,8 @@ const Op linspace_op(factory(
     [](Args a) {
       const double start = a[0].real(), end = a[1].real();
       const int64_t count = a[2].integer();
-      const Tensor result = progression(start, count > 1 ? (end - start) / static_cast<double>(count - 1) : 0, count);
+      const Tensor result =
+          progression(start, count > 1 ? (end - start) / static_cast<double>(count - 1) : 0, count);
       if (count > 1) elements<double>(result)[count - 1] = end;
       return dense(result, a[3].dtype_or(DType::float64));
     },
@@ -130,9 +138,11 @@ Tensor identity(const Value& rows, const Value& columns, const Value& dtype) {
   return result;
 }
 
-const Op eye_op(factory("eye(int n, ScalarType? dtype=None, ...)", [](Args a) { return identity(a[0], a[0], a[1]); }, "3"));
-const Op eye_m_op(
-    factory("eye.m(int n, int m, ScalarType? dtype=None, ...)", [](Args a) { return identity(a[0], a[1], a[2]); }, "2 3"));
+const Op eye_op(factory(
+    "eye(int n, ScalarType? dtype=None, ...)", [](Args a) { return identity(a[0], a[0], a[1]); }, "3"));
+const Op eye_m_op(factory(
+    "eye.m(int n, int m, ScalarType? dtype=None, ...)", [](Args a) { return identity(a[0], a[1], a[2]); },
+    "2 3"));
 
 /// Hands values that the program supplied to the recorder, as PyTorch does.
 const Op lift_fresh_op({
@@ -148,7 +158,8 @@ template <class T>
 Tensor from_values(List<T> values, IntList sizes, DType dtype, CallSite where) {
   const Entry entry("tensor", where);
   const Tensor result = uninitialized(sizes, dtype_of<T>());
-  require(result.numel() == static_cast<int64_t>(values.size()), values.size(), " values do not fill sizes ", sizes);
+  require(result.numel() == static_cast<int64_t>(values.size()), values.size(), " values do not fill sizes ",
+          sizes);
   std::copy(values.begin(), values.end(), elements<T>(result));
   return lift_fresh_op({dense(result, dtype)});
 }
@@ -195,6 +206,8 @@ Tensor zeros_like(const Tensor& x, CallSite where) { return zeros_like_op({x}, w
 Tensor ones_like(const Tensor& x, CallSite where) { return ones_like_op({x}, where); }
 Tensor eye(int64_t size, DType dtype, CallSite where) { return eye_op({size, dtype}, where); }
 Tensor arange(Operand end) { return arange_op({end}, end.where()); }
-Tensor arange(Operand start, Operand end, Operand step) { return arange_step_op({start, end, step}, start.where()); }
+Tensor arange(Operand start, Operand end, Operand step) {
+  return arange_step_op({start, end, step}, start.where());
+}
 
 }  // namespace gradsan

@@ -24,7 +24,9 @@ Tensor nonzero_positions(Args a) {
   return result;
 }
 
-const Op nonzero_op({.schema = "nonzero(Tensor self)", .forward = nonzero_positions, .samples = "f(2,3); f()"});
+const Op nonzero_op({.schema = "nonzero(Tensor self)",
+                     .forward = nonzero_positions,
+                     .samples = "f(2,3); f()"});
 
 Tensor gathered(Args a) {
   const Tensor x = a[0].tensor().dim() == 0 ? a[0].tensor().view({1}) : a[0].tensor();
@@ -45,8 +47,10 @@ Tensor gathered(Args a) {
       walk.rows(begin, end, [&](std::byte* const* pointers, int64_t length) {
         for (int64_t i = 0; i < length; ++i) {
           const int64_t position = *reinterpret_cast<const int64_t*>(pointers[1] + i * walk.step(1));
-          require(position >= 0 && position < size, "index ", position, " is out of range for a dimension of size ", size);
-          reinterpret_cast<T*>(pointers[0])[i] = reinterpret_cast<const T*>(pointers[2] + i * walk.step(2))[position * stride];
+          require(position >= 0 && position < size, "index ", position,
+                  " is out of range for a dimension of size ", size);
+          reinterpret_cast<T*>(pointers[0])[i] =
+              reinterpret_cast<const T*>(pointers[2] + i * walk.step(2))[position * stride];
         }
       });
     });
@@ -85,7 +89,8 @@ class RowIndex {
     const int64_t* positions = elements<int64_t>(positions_);
     const int64_t count = positions_.numel();
     for (int64_t o = 0; o < outer_; ++o) {
-      for (int64_t i = 0; i < count; ++i) copy((o * rows_ + positions[i]) * inner_, (o * count + i) * inner_, inner_);
+      for (int64_t i = 0; i < count; ++i)
+        copy((o * rows_ + positions[i]) * inner_, (o * count + i) * inner_, inner_);
     }
   }
 
@@ -94,9 +99,11 @@ class RowIndex {
  private:
   void add(const Tensor& x, const Tensor& index) {
     if (!index.defined() || index.dtype() == DType::int64) return by_dim_.push_back(index);
-    require(index.dtype() == DType::boolean && index.dim() > 0, "an index must be int64, or a bool mask with dimensions, not ", index);
+    require(index.dtype() == DType::boolean && index.dim() > 0,
+            "an index must be int64, or a bool mask with dimensions, not ", index);
     const size_t first = by_dim_.size();
-    require(first + index.dim() <= x.sizes().size() && index.sizes() == IntList(x.sizes().data() + first, index.dim()),
+    require(first + index.dim() <= x.sizes().size() &&
+                index.sizes() == IntList(x.sizes().data() + first, index.dim()),
             "the mask ", index, " does not match ", x, " from dimension ", first, " on");
     for (const Tensor& column : nonzero(index).unbind(1)) by_dim_.push_back(column);
   }
@@ -105,7 +112,8 @@ class RowIndex {
   void arrange(const Tensor& x) {
     Shape indexed, others;
     for (int64_t d = 0; d < x.dim(); ++d) (by_dim_[d].defined() ? indexed : others).push_back(d);
-    const bool neighbours = !indexed.empty() && indexed.back() - indexed[0] + 1 == static_cast<int64_t>(indexed.size());
+    const bool neighbours =
+        !indexed.empty() && indexed.back() - indexed[0] + 1 == static_cast<int64_t>(indexed.size());
     const size_t before = neighbours ? indexed[0] : 0;
     flatten_positions(x, indexed);
     for (size_t i = 0; i <= others.size(); ++i) {
@@ -129,7 +137,8 @@ class RowIndex {
       const Tensor index = dense(by_dim_[d].expand(sizes));
       const int64_t* values = elements<int64_t>(index);
       for (int64_t i = 0, count = index.numel(); i < count; ++i) {
-        require(values[i] >= -size && values[i] < size, "index ", values[i], " is out of range for dimension ", d, " of size ", size);
+        require(values[i] >= -size && values[i] < size, "index ", values[i],
+                " is out of range for dimension ", d, " of size ", size);
         positions[i] = positions[i] * size + (values[i] < 0 ? values[i] + size : values[i]);
       }
       rows_ *= size;
@@ -148,7 +157,8 @@ Tensor indexed(Args a) {
   with_element_type(source.dtype(), [&]<class T>(T) {
     const T* from = elements<T>(source);
     T* to = elements<T>(result);
-    index.for_each_row([&](int64_t row, int64_t place, int64_t length) { std::copy_n(from + row, length, to + place); });
+    index.for_each_row(
+        [&](int64_t row, int64_t place, int64_t length) { std::copy_n(from + row, length, to + place); });
   });
   return result;
 }
@@ -165,7 +175,8 @@ Tensor with_values_put(Args a) {
     const T* from = elements<T>(values);
     T* to = elements<T>(result);
     index.for_each_row([&](int64_t row, int64_t place, int64_t length) {
-      for (int64_t i = 0; i < length; ++i) to[row + i] = accumulate ? to[row + i] + from[place + i] : from[place + i];
+      for (int64_t i = 0; i < length; ++i)
+        to[row + i] = accumulate ? to[row + i] + from[place + i] : from[place + i];
     });
   });
   Shape inverse(index.order.size());
@@ -184,7 +195,8 @@ extern const Op index_put_op;
 std::vector<Tensor> batch_index(BatchedCall& call) {
   std::vector<Tensor> indices = call.args[1].tensors().vec();
   const auto is_defined = [](const Tensor& index) { return index.defined(); };
-  const auto gap = std::find_if_not(std::find_if(indices.begin(), indices.end(), is_defined), indices.end(), is_defined);
+  const auto gap =
+      std::find_if_not(std::find_if(indices.begin(), indices.end(), is_defined), indices.end(), is_defined);
   // Indices that are apart would move in front of the batch.
   if (call.mapped[1] || std::any_of(gap, indices.end(), is_defined)) return batch_by_loop(call);
   indices.insert(indices.begin(), Tensor());
@@ -195,7 +207,10 @@ const Op index_op({
     .schema = "index.Tensor(Tensor self, Tensor?[] indices)",
     .forward = indexed,
     .saves = "indices",
-    .derivative = [](S s, G g, size_t) { return index_put_op({zeros(s.sizes(0), g.dtype()), saved_indices(s), g, true}); },
+    .derivative =
+        [](S s, G g, size_t) {
+          return index_put_op({zeros(s.sizes(0), g.dtype()), saved_indices(s), g, true});
+        },
     .batching = batch_index,
     .samples = "f(3,2) {i3(4)}; f(2,3,2) {None i3(2,1) i2(2)}; f(2,3,2) {i2(3) None i2(3)}",
 });
@@ -203,7 +218,9 @@ const Op index_op({
 /// A value that a later one overwrote has no effect, so it gets no gradient. PyTorch gives it one.
 Tensor values_gradient(const Tensor& grad, TensorList indices) {
   const Tensor picked = index_op({grad, indices});
-  const auto is_mask = [](const Tensor& index) { return !index.defined() || index.dtype() == DType::boolean; };
+  const auto is_mask = [](const Tensor& index) {
+    return !index.defined() || index.dtype() == DType::boolean;
+  };
   if (std::all_of(indices.begin(), indices.end(), is_mask)) return picked;
   const Tensor numbers = arange(picked.numel()).view(picked.sizes());
   const Tensor last_writers = index_put_op({zeros(grad.sizes(), DType::int64), indices, numbers});
@@ -224,7 +241,8 @@ const Op index_put_op({
 });
 
 const Op index_put_impl_op({
-    .schema = "_index_put_impl(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool unsafe=False)",
+    .schema = "_index_put_impl(Tensor self, Tensor?[] indices, Tensor values, bool accumulate=False, bool "
+              "unsafe=False)",
     .composite = [](Args a) { return index_put_op(Values(a, 4)); },
     .samples = "f(3,2) {i3(4)} f(4,2) True",
 });

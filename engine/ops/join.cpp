@@ -16,7 +16,8 @@ bool is_placeholder(IntList sizes) { return sizes.size() == 1 && sizes[0] == 0; 
 Tensor concatenated(Args a) {
   const TensorList parts = a[0].tensors();
   require(!parts.empty(), "expected at least one tensor");
-  const Tensor* first = std::find_if(parts.begin(), parts.end(), [](const Tensor& x) { return !is_placeholder(x.sizes()); });
+  const Tensor* first =
+      std::find_if(parts.begin(), parts.end(), [](const Tensor& x) { return !is_placeholder(x.sizes()); });
   if (first == parts.end()) return uninitialized({0}, result_type(parts));
   require(first->dim() > 0, "0-d tensors cannot be concatenated; use stack");
   const int64_t dim = wrap_dim(a[1].integer(), first->dim());
@@ -46,7 +47,9 @@ void cat_backward(S s) {
     const IntList sizes = s.sizes(0, i);
     const int64_t length = is_placeholder(sizes) ? 0 : sizes[wrap_dim(s[1].integer(), grad.dim())];
     if (s.needs(0, i)) {
-      s.set(0, is_placeholder(sizes) ? zeros(sizes, grad.dtype()) : grad.narrow(s[1].integer(), start, length), i);
+      s.set(0,
+            is_placeholder(sizes) ? zeros(sizes, grad.dtype()) : grad.narrow(s[1].integer(), start, length),
+            i);
     }
     start += length;
   }
@@ -66,7 +69,8 @@ const Op stack_op({
         [](Args a) {
           std::vector<Tensor> parts;
           for (const Tensor& part : a[0].tensors()) {
-            require(part.sizes() == a[0].tensors()[0].sizes(), a[0].tensors()[0], " and ", part, " differ in sizes");
+            require(part.sizes() == a[0].tensors()[0].sizes(), a[0].tensors()[0], " and ", part,
+                    " differ in sizes");
             parts.push_back(part.unsqueeze(a[1].integer()));
           }
           return cat(parts, a[1].integer());
@@ -98,7 +102,8 @@ std::vector<Tensor> pieces_of(const Tensor& x, IntList lengths, int64_t dim) {
 
 std::vector<Tensor> equal_pieces(Args a) {
   const int64_t whole = a[0].tensor().size(a[2].integer()), length = a[1].integer();
-  require(length > 0 || (length == 0 && whole == 0), "cannot split ", whole, " elements into pieces of ", length);
+  require(length > 0 || (length == 0 && whole == 0), "cannot split ", whole, " elements into pieces of ",
+          length);
   const int64_t count = whole == 0 ? 1 : (whole - 1) / length + 1;
   require(count <= max_pieces, count, " pieces are too many");
   std::vector<int64_t> lengths(count, length);
@@ -112,7 +117,8 @@ std::vector<Tensor> all_gradients(S s) {
   return gradients;
 }
 
-constexpr OpDef splitting(std::string_view schema, Compute forward, Aliasing aliasing, std::string_view samples) {
+constexpr OpDef splitting(std::string_view schema, Compute forward, Aliasing aliasing,
+                          std::string_view samples) {
   return {.schema = schema,
           .forward = forward,
           .backward = [](S s) { s.set(0, cat(all_gradients(s), s[2].integer())); },
@@ -125,12 +131,13 @@ std::vector<Tensor> sized_pieces(Args a) { return pieces_of(a[0].tensor(), a[1].
 
 const Op split_op(splitting("split.Tensor(Tensor self, int split_size, int dim=0)", equal_pieces,
                             Aliasing::one_of_many_views, "f(5,2) 2; f(2,3) 1 -1"));
-const Op split_with_sizes_op(splitting("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)", sized_pieces,
-                                       Aliasing::one_of_many_views, "f(2,4) [1,0,3] 1"));
-const Op unsafe_split_op(
-    splitting("unsafe_split.Tensor(Tensor self, int split_size, int dim=0)", equal_pieces, Aliasing::view, "f(5,2) 2"));
-const Op unsafe_split_with_sizes_op(splitting("unsafe_split_with_sizes(Tensor self, int[] split_sizes, int dim=0)",
-                                              sized_pieces, Aliasing::view, "f(2,4) [1,3] 1"));
+const Op split_with_sizes_op(splitting("split_with_sizes(Tensor self, int[] split_sizes, int dim=0)",
+                                       sized_pieces, Aliasing::one_of_many_views, "f(2,4) [1,0,3] 1"));
+const Op unsafe_split_op(splitting("unsafe_split.Tensor(Tensor self, int split_size, int dim=0)",
+                                   equal_pieces, Aliasing::view, "f(5,2) 2"));
+const Op unsafe_split_with_sizes_op(
+    splitting("unsafe_split_with_sizes(Tensor self, int[] split_sizes, int dim=0)", sized_pieces,
+              Aliasing::view, "f(2,4) [1,3] 1"));
 
 const Op unbind_op({
     .schema = "unbind.int(Tensor self, int dim=0)",
@@ -153,7 +160,9 @@ const Op unbind_op({
 Tensor cat(TensorList tensors, int64_t dim, CallSite where) { return cat_op({tensors, dim}, where); }
 Tensor stack(TensorList tensors, int64_t dim, CallSite where) { return stack_op({tensors, dim}, where); }
 
-std::vector<Tensor> Tensor::unbind(int64_t dim, CallSite where) const { return unbind_op.all({*this, dim}, where); }
+std::vector<Tensor> Tensor::unbind(int64_t dim, CallSite where) const {
+  return unbind_op.all({*this, dim}, where);
+}
 
 std::vector<Tensor> Tensor::split(int64_t size, int64_t dim, CallSite where) const {
   return split_op.all({*this, size, dim}, where);

@@ -17,7 +17,8 @@ bool is_row_major(IntList sizes, IntList strides) {
 
 bool is_column_major(IntList sizes, IntList strides) {
   const size_t row = sizes.size() - 2, column = row + 1;
-  return !is_row_major(sizes, strides) && is_row_major({sizes[column], sizes[row]}, {strides[column], strides[row]});
+  return !is_row_major(sizes, strides) &&
+         is_row_major({sizes[column], sizes[row]}, {strides[column], strides[row]});
 }
 
 /// One matrix or a batch of them, copied if BLAS cannot read their layout.
@@ -52,9 +53,11 @@ void multiply_into(const Tensor& result, const Tensor& a, const Tensor& b, T bet
 
 /// `addend + a b`, for two matrices or two batches of them. The addend may be undefined.
 Tensor product(const Tensor& a, const Tensor& b, int64_t rank, const Tensor& addend = {}) {
-  require(a.dim() == rank && b.dim() == rank && a.size(-1) == b.size(-2) && (rank == 2 || a.size(0) == b.size(0)),
-          "cannot multiply ", a, " by ", b);
-  require(a.dtype() == b.dtype() && a.dtype() != DType::boolean, "cannot multiply ", a.dtype(), " by ", b.dtype());
+  require(
+      a.dim() == rank && b.dim() == rank && a.size(-1) == b.size(-2) && (rank == 2 || a.size(0) == b.size(0)),
+      "cannot multiply ", a, " by ", b);
+  require(a.dtype() == b.dtype() && a.dtype() != DType::boolean, "cannot multiply ", a.dtype(), " by ",
+          b.dtype());
   if (a.dtype() == DType::int64) {
     const Tensor result = sum(a.unsqueeze(-1) * b.unsqueeze(-3), {-2});
     return addend.defined() ? result.add_(addend) : result;
@@ -65,7 +68,8 @@ Tensor product(const Tensor& a, const Tensor& b, int64_t rank, const Tensor& add
   if (addend.defined()) copy_elements(result, addend);
   if (result.numel() == 0 || a.size(-1) == 0) return result;
   const float beta = addend.defined() ? 1 : 0;
-  a.dtype() == DType::float32 ? multiply_into<float>(result, a, b, beta) : multiply_into<double>(result, a, b, beta);
+  a.dtype() == DType::float32 ? multiply_into<float>(result, a, b, beta)
+                              : multiply_into<double>(result, a, b, beta);
   return result;
 }
 
@@ -76,13 +80,15 @@ Tensor factor_gradient(S s, G g, size_t arg, size_t first) {
   const auto flipped = [](const Tensor& x) { return x.transpose(-2, -1); };
   const Geometry own = s.layout(arg);
   const Tensor other = s.input(arg == first ? first + 1 : first);
-  if (!is_column_major(own.sizes, own.strides)) return arg == first ? times(g, flipped(other)) : times(flipped(other), g);
+  if (!is_column_major(own.sizes, own.strides))
+    return arg == first ? times(g, flipped(other)) : times(flipped(other), g);
   return flipped(arg == first ? times(other, flipped(g)) : times(flipped(g), other));
 }
 
 std::vector<Tensor> batch_product(BatchedCall& call) {
   const int64_t rank = call.op.name() == "mm" ? 2 : 3;
-  require(call.inner_rank(0) == rank && call.inner_rank(1) == rank, "expected two tensors of ", rank, " dimensions");
+  require(call.inner_rank(0) == rank && call.inner_rank(1) == rank, "expected two tensors of ", rank,
+          " dimensions");
   return {matmul(call.args[0].tensor(), call.args[1].tensor())};
 }
 
@@ -104,11 +110,14 @@ const Op bmm_op({
     .samples = "f(2,2,3) f(2,3,1)",
 });
 
-Tensor times_factor(const Tensor& x, const Value& factor) { return factor.real() == 1 ? x : x * factor.operand(); }
+Tensor times_factor(const Tensor& x, const Value& factor) {
+  return factor.real() == 1 ? x : x * factor.operand();
+}
 
 /// With a beta of 0 the addend is ignored, even where it is NaN.
 Tensor affine(const Tensor& addend, const Tensor& product, const Value& beta, const Value& alpha) {
-  const Tensor kept = beta.real() == 0 ? where(scalar_tensor(false, DType::boolean), addend, 0) : times_factor(addend, beta);
+  const Tensor kept =
+      beta.real() == 0 ? where(scalar_tensor(false, DType::boolean), addend, 0) : times_factor(addend, beta);
   return times_factor(product, alpha) + kept;
 }
 
@@ -121,12 +130,15 @@ const Op addmm_op({
         },
     .saves = "mat2 for mat1, mat1 for mat2, layout",
     .derivative =
-        [](S s, G g, size_t arg) { return arg == 0 ? times_factor(g, s[3]) : times_factor(factor_gradient(s, g, arg, 1), s[4]); },
+        [](S s, G g, size_t arg) {
+          return arg == 0 ? times_factor(g, s[3]) : times_factor(factor_gradient(s, g, arg, 1), s[4]);
+        },
     .batching =
         [](BatchedCall& call) {
           Tensor addend = call.args[0].tensor();
           while (call.mapped[0] && addend.dim() < 3) addend = addend.unsqueeze(1);
-          return std::vector{affine(addend, matmul(call.args[1].tensor(), call.args[2].tensor()), call.args[3], call.args[4])};
+          return std::vector{affine(addend, matmul(call.args[1].tensor(), call.args[2].tensor()),
+                                    call.args[3], call.args[4])};
         },
     .samples = "f(2) f(2,3) f(3,2); f(2,2) f(2,3) f(3,2) 0.5 -2",
 });
@@ -147,17 +159,20 @@ const Op mv_op({
     .schema = "mv(Tensor self, Tensor vec)",
     .forward =
         [](Args a) {
-          require(a[0].tensor().dim() == 2 && a[1].tensor().dim() == 1 && a[0].tensor().size(1) == a[1].tensor().size(0),
+          require(a[0].tensor().dim() == 2 && a[1].tensor().dim() == 1 &&
+                      a[0].tensor().size(1) == a[1].tensor().size(0),
                   "cannot multiply ", a[0], " by ", a[1]);
           return product(a[0].tensor(), a[1].tensor().unsqueeze(1), 2).squeeze(1);
         },
     .saves = "vec for self, self for vec",
-    .derivative = [](S s, G g, size_t arg) { return arg == 0 ? g.unsqueeze(1) * s.input(1) : mv(s.input(0).t(), g); },
+    .derivative = [](S s, G g,
+                     size_t arg) { return arg == 0 ? g.unsqueeze(1) * s.input(1) : mv(s.input(0).t(), g); },
     .batching =
         [](BatchedCall& call) {
           require(call.inner_rank(0) == 2 && call.inner_rank(1) == 1, "expected a matrix and a vector");
           const Tensor &matrix = call.args[0].tensor(), &vector = call.args[1].tensor();
-          return std::vector{call.mapped[0] ? matmul(matrix, vector.unsqueeze(-1)).squeeze(-1) : mm(vector, matrix.t())};
+          return std::vector{call.mapped[0] ? matmul(matrix, vector.unsqueeze(-1)).squeeze(-1)
+                                            : mm(vector, matrix.t())};
         },
     .samples = "f(2,3) f(3)",
 });
@@ -167,7 +182,8 @@ const Op dot_op({
     .forward =
         [](Args a) {
           const Tensor &x = a[0].tensor(), &y = a[1].tensor();
-          require(x.dim() == 1 && x.sizes() == y.sizes() && x.dtype() == y.dtype(), "cannot multiply ", x, " by ", y);
+          require(x.dim() == 1 && x.sizes() == y.sizes() && x.dtype() == y.dtype(), "cannot multiply ", x,
+                  " by ", y);
           return sum(x * y);
         },
     .saves = "tensor for self, self for tensor",
@@ -214,17 +230,22 @@ Tensor broadcast_product(const Tensor& a, const Tensor& b) {
 
 Tensor mm(const Tensor& a, const Tensor& b, CallSite where) { return mm_op({a, b}, where); }
 Tensor bmm(const Tensor& a, const Tensor& b, CallSite where) { return bmm_op({a, b}, where); }
-Tensor mv(const Tensor& matrix, const Tensor& vector, CallSite where) { return mv_op({matrix, vector}, where); }
+Tensor mv(const Tensor& matrix, const Tensor& vector, CallSite where) {
+  return mv_op({matrix, vector}, where);
+}
 Tensor dot(const Tensor& a, const Tensor& b, CallSite where) { return dot_op({a, b}, where); }
 
-Tensor addmm(const Tensor& bias, const Tensor& a, const Tensor& b, double beta, double alpha, CallSite where) {
+Tensor addmm(const Tensor& bias, const Tensor& a, const Tensor& b, double beta, double alpha,
+             CallSite where) {
   return addmm_op({bias, a, b, beta, alpha}, where);
 }
 
 Tensor matmul(const Tensor& a, const Tensor& b, CallSite where) {
   const Entry entry("matmul", where);
-  require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "cannot multiply ", a, " by ", b);
-  if (b.dim() == 1) return a.dim() == 1 ? dot(a, b) : a.dim() == 2 ? mv(a, b) : with_sizes(mv(as_rows(a), b), leading(a, 1));
+  require(a.dim() > 0 && b.dim() > 0 && a.size(-1) == b.size(b.dim() == 1 ? 0 : -2), "cannot multiply ", a,
+          " by ", b);
+  if (b.dim() == 1)
+    return a.dim() == 1 ? dot(a, b) : a.dim() == 2 ? mv(a, b) : with_sizes(mv(as_rows(a), b), leading(a, 1));
   if (a.dim() == 2 && b.dim() == 2) return mm(a, b);
   if (a.dim() > 1 && b.dim() > 2) return broadcast_product(a, b);
   Shape sizes(b.dim() == 2 ? leading(a, 1) : leading(b, 2));

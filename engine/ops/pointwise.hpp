@@ -9,8 +9,8 @@ namespace gradsan::detail {
 using Derivative = decltype(OpDef::derivative);
 
 /// An op whose forward is a single map over broadcast operands.
-constexpr OpDef pointwise(std::string_view schema, Compute forward, std::string_view saves, Derivative derivative,
-                          std::string_view samples) {
+constexpr OpDef pointwise(std::string_view schema, Compute forward, std::string_view saves,
+                          Derivative derivative, std::string_view samples) {
   return {.schema = schema,
           .forward = forward,
           .saves = saves,

@@ -23,7 +23,8 @@ Shape infer_sizes(IntList wanted, IntList given) {
     require(known != 0, "sizes ", wanted, " leave the -1 open");
     *unknown = count / known;
   }
-  require(count_elements(sizes) == count, "sizes ", wanted, " do not hold the ", count, " elements of sizes ", given);
+  require(count_elements(sizes) == count, "sizes ", wanted, " do not hold the ", count, " elements of sizes ",
+          given);
   return sizes;
 }
 
@@ -53,7 +54,8 @@ Tensor viewed(Args a) {
   const Tensor& x = a[0].tensor();
   const Shape sizes = infer_sizes(a[1].ints(), x.sizes());
   const std::optional<Shape> strides = view_strides(x, sizes);
-  require(strides.has_value(), "sizes ", sizes, " are no view of ", x, " with strides ", x.strides(), "; use reshape");
+  require(strides.has_value(), "sizes ", sizes, " are no view of ", x, " with strides ", x.strides(),
+          "; use reshape");
   return with_layout(x, sizes, *strides);
 }
 
@@ -250,8 +252,10 @@ Tensor squeeze_forward(Args a) {
 }
 
 const Op squeeze_op(squeeze_overload("squeeze(Tensor self)", squeeze_forward<1>, "f(1,3,1)"));
-const Op squeeze_dim_op(squeeze_overload("squeeze.dim(Tensor self, int dim)", squeeze_forward<2>, "f(1,3,1) -1; f(3) 0"));
-const Op squeeze_dims_op(squeeze_overload("squeeze.dims(Tensor self, int[] dim)", squeeze_forward<2>, "f(1,3,1) [0,1]"));
+const Op squeeze_dim_op(squeeze_overload("squeeze.dim(Tensor self, int dim)", squeeze_forward<2>,
+                                         "f(1,3,1) -1; f(3) 0"));
+const Op squeeze_dims_op(squeeze_overload("squeeze.dims(Tensor self, int[] dim)", squeeze_forward<2>,
+                                          "f(1,3,1) [0,1]"));
 
 const Op unsqueeze_op({
     .schema = "unsqueeze(Tensor self, int dim)",
@@ -267,7 +271,8 @@ const Op unsqueeze_op({
     .derivative = [](S s, G g, size_t) { return g.squeeze(s[1].integer()); },
     .batching =
         [](BatchedCall& call) {
-          return std::vector{call.args[0].tensor().unsqueeze(wrap_dim(call.args[1].integer(), call.inner_rank(0) + 1) + 1)};
+          return std::vector{
+              call.args[0].tensor().unsqueeze(wrap_dim(call.args[1].integer(), call.inner_rank(0) + 1) + 1)};
         },
     .aliasing = Aliasing::view,
     .samples = "f(2,3) 1; f() -1",
@@ -279,7 +284,9 @@ Tensor Tensor::view(IntList sizes, CallSite where) const { return view_op({*this
 Tensor Tensor::reshape(IntList sizes, CallSite where) const { return reshape_op({*this, sizes}, where); }
 Tensor Tensor::expand(IntList sizes, CallSite where) const { return expand_op({*this, sizes}, where); }
 Tensor Tensor::permute(IntList dims, CallSite where) const { return permute_op({*this, dims}, where); }
-Tensor Tensor::transpose(int64_t a, int64_t b, CallSite where) const { return transpose_op({*this, a, b}, where); }
+Tensor Tensor::transpose(int64_t a, int64_t b, CallSite where) const {
+  return transpose_op({*this, a, b}, where);
+}
 Tensor Tensor::t(CallSite where) const { return t_op({*this}, where); }
 Tensor Tensor::squeeze(CallSite where) const { return squeeze_op({*this}, where); }
 Tensor Tensor::squeeze(int64_t dim, CallSite where) const { return squeeze_dim_op({*this, dim}, where); }

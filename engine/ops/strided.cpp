@@ -25,7 +25,8 @@ class StorageImage {
   }
 
   Tensor at(const Geometry& layout) const {
-    return alias_of(memory_, layout.sizes, layout.strides, layout.offset > begin_ ? layout.offset - begin_ : 0);
+    return alias_of(memory_, layout.sizes, layout.strides,
+                    layout.offset > begin_ ? layout.offset - begin_ : 0);
   }
 
   /// Keeps no more memory alive than the result needs.
@@ -42,7 +43,8 @@ class StorageImage {
 Geometry layout_of(const Tensor& x) { return {x.sizes(), x.strides(), x.storage_offset()}; }
 
 /// From the arguments size, stride and storage_offset.
-Geometry layout_from(const Value& sizes, const Value& strides, const Value& offset, int64_t default_offset = 0) {
+Geometry layout_from(const Value& sizes, const Value& strides, const Value& offset,
+                     int64_t default_offset = 0) {
   return {sizes.ints(), strides.ints(), offset.integer_or(default_offset)};
 }
 
@@ -52,36 +54,44 @@ Tensor clear_region(const Tensor& x, const Geometry& own, const Geometry& region
 // Adds the elements to their addresses under one layout, and reads them under another. Its adjoint is the
 // same with the layouts exchanged.
 const Op restride_op({
-    .schema = "gradsan::restride(Tensor self, int[] own_stride, int own_offset, int[] size, int[] stride, int offset)",
+    .schema = "gradsan::restride(Tensor self, int[] own_stride, int own_offset, int[] size, int[] stride, "
+              "int offset)",
     .forward =
         [](Args a) {
           const Tensor& x = a[0].tensor();
           const Geometry from = layout_from(x.sizes(), a[1], a[2]), to = layout_from(a[3], a[4], a[5]);
           const StorageImage image(from, to, x.dtype());
           const Tensor place = image.at(from);
-          may_overlap_itself(from.sizes, from.strides) ? accumulate_elements(place, x) : copy_elements(place, x);
+          may_overlap_itself(from.sizes, from.strides) ? accumulate_elements(place, x)
+                                                       : copy_elements(place, x);
           return image.read(to);
         },
     .derivative =
-        [](S s, G g, size_t) { return restride(g, layout_from(s[3], s[4], s[5]), layout_from(s.sizes(0), s[1], s[2])); },
+        [](S s, G g, size_t) {
+          return restride(g, layout_from(s[3], s[4], s[5]), layout_from(s.sizes(0), s[1], s[2]));
+        },
     .samples = "f(2,3) [1,1] 1 [2,2] [2,1] 0",
 });
 
 // Zeroes the elements whose addresses lie in a region. It is its own adjoint.
 const Op clear_region_op({
-    .schema = "gradsan::clear_region(Tensor self, int[] own_stride, int own_offset, int[] size, int[] stride, int offset)",
+    .schema = "gradsan::clear_region(Tensor self, int[] own_stride, int own_offset, int[] size, int[] "
+              "stride, int offset)",
     .forward =
         [](Args a) {
           const Tensor& x = a[0].tensor();
           const Geometry own = layout_from(x.sizes(), a[1], a[2]), region = layout_from(a[3], a[4], a[5]);
-          const bool overlaps = a[1].ints().size() == own.sizes.size() && may_overlap_itself(own.sizes, own.strides);
+          const bool overlaps =
+              a[1].ints().size() == own.sizes.size() && may_overlap_itself(own.sizes, own.strides);
           const StorageImage image(own, region, overlaps ? DType::boolean : x.dtype());
           if (!overlaps) copy_elements(image.at(own), x);
           copy_elements(image.at(region), as_tensor(overlaps));
           return overlaps ? masked_fill(x, image.at(own), 0) : image.read(own);
         },
     .derivative =
-        [](S s, G g, size_t) { return clear_region(g, layout_from(s.sizes(0), s[1], s[2]), layout_from(s[3], s[4], s[5])); },
+        [](S s, G g, size_t) {
+          return clear_region(g, layout_from(s.sizes(0), s[1], s[2]), layout_from(s[3], s[4], s[5]));
+        },
     .samples = "f(2,3) [3,1] 0 [2] [2] 1; f(2,3) [0,1] 0 [1] [1] 1",
 });
 
@@ -104,7 +114,10 @@ Tensor as_strided_derivative(S s, G g, size_t) {
 const Op as_strided_op({
     .schema = "as_strided(Tensor self, int[] size, int[] stride, int? storage_offset=None)",
     .forward =
-        [](Args a) { return alias_of(a[0].tensor(), a[1].ints(), a[2].ints(), a[3].integer_or(a[0].tensor().storage_offset())); },
+        [](Args a) {
+          return alias_of(a[0].tensor(), a[1].ints(), a[2].ints(),
+                          a[3].integer_or(a[0].tensor().storage_offset()));
+        },
     .saves = "layout",
     .derivative = as_strided_derivative,
     .batching =
@@ -120,11 +133,13 @@ const Op as_strided_op({
 });
 
 const Op as_strided_scatter_op({
-    .schema = "as_strided_scatter(Tensor self, Tensor src, int[] size, int[] stride, int? storage_offset=None)",
+    .schema =
+        "as_strided_scatter(Tensor self, Tensor src, int[] size, int[] stride, int? storage_offset=None)",
     .forward =
         [](Args a) {
           const Geometry own = layout_of(a[0].tensor()), region = layout_from(a[2], a[3], a[4], own.offset);
-          require(a[1].tensor().sizes() == IntList(region.sizes), "the source ", a[1], " does not fit sizes ", a[2]);
+          require(a[1].tensor().sizes() == IntList(region.sizes), "the source ", a[1], " does not fit sizes ",
+                  a[2]);
           alias_of(a[0].tensor(), region.sizes, region.strides, region.offset);  // Checks the bounds.
           const StorageImage image(own, region, a[0].tensor().dtype());
           copy_elements(image.at(own), a[0].tensor());
@@ -155,7 +170,8 @@ const Op resize_op({
 
 }  // namespace
 
-Tensor Tensor::as_strided(IntList sizes, IntList strides, std::optional<int64_t> offset, CallSite where) const {
+Tensor Tensor::as_strided(IntList sizes, IntList strides, std::optional<int64_t> offset,
+                          CallSite where) const {
   return as_strided_op({*this, sizes, strides, offset}, where);
 }
 

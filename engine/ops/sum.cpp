@@ -50,7 +50,8 @@ void sum_middle(const T* in, Sum* out, int64_t outer, int64_t length, int64_t in
         out[task] = sum_row<Sum>(in + task * length, length);
         continue;
       }
-      const int64_t row = task / strips, column = task % strips * strip, width = std::min(strip, inner - column);
+      const int64_t row = task / strips, column = task % strips * strip,
+                    width = std::min(strip, inner - column);
       Sum* sums = out + row * inner + column;
       std::fill_n(sums, width, 0);
       for (int64_t j = 0; j < length; ++j) {
@@ -154,7 +155,10 @@ const Op mean_op({
 const Op mean_dims_op({
     .schema = "mean.dim(Tensor self, int[]? dim, bool keepdim=False, ScalarType? dtype=None)",
     .forward = [](Args a) { return averaged(a[0].tensor(), a[1].ints(), a[2].flag(), a[3]); },
-    .derivative = [](S s, G g, size_t) { return spread(g / count_summed(s.sizes(0), s[1].ints()), s.sizes(0), s[1].ints()); },
+    .derivative =
+        [](S s, G g, size_t) {
+          return spread(g / count_summed(s.sizes(0), s[1].ints()), s.sizes(0), s[1].ints());
+        },
     .batching = batch_reduction,
     .samples = "f(2,3,2) [0,2]; f(2,3) [-1] True",
 });
@@ -163,12 +167,17 @@ const Op mean_dims_op({
 
 Tensor sum(const Tensor& x, CallSite where) { return sum_op({x}, where); }
 Tensor mean(const Tensor& x, CallSite where) { return mean_op({x}, where); }
-Tensor sum(const Tensor& x, IntList dims, bool keepdim, CallSite where) { return sum_dims_op({x, dims, keepdim}, where); }
-Tensor mean(const Tensor& x, IntList dims, bool keepdim, CallSite where) { return mean_dims_op({x, dims, keepdim}, where); }
+Tensor sum(const Tensor& x, IntList dims, bool keepdim, CallSite where) {
+  return sum_dims_op({x, dims, keepdim}, where);
+}
+Tensor mean(const Tensor& x, IntList dims, bool keepdim, CallSite where) {
+  return mean_dims_op({x, dims, keepdim}, where);
+}
 
 Tensor sum_to_size(const Tensor& x, IntList sizes, CallSite where) {
   const Entry entry("sum_to_size", where);
-  require(IntList(broadcast_sizes(sizes, x.sizes())) == x.sizes(), "sizes ", sizes, " do not broadcast to ", x);
+  require(IntList(broadcast_sizes(sizes, x.sizes())) == x.sizes(), "sizes ", sizes, " do not broadcast to ",
+          x);
   const int64_t leading = x.dim() - static_cast<int64_t>(sizes.size());
   Shape dims;
   for (int64_t d = 0; d < x.dim(); ++d) {

@@ -53,15 +53,20 @@ const Op threshold_backward_op(pointwise(
     "threshold_backward(Tensor grad_output, Tensor self, Scalar threshold)",
     [](Args a) {
       const double limit = a[2].real();
-      return map_real([limit](double g, double x) { return x <= limit ? 0.0 : g; }, a[0].tensor(), a[1].tensor());
+      return map_real([limit](double g, double x) { return x <= limit ? 0.0 : g; }, a[0].tensor(),
+                      a[1].tensor());
     },
     "self",
-    [](S s, G g, size_t arg) { return arg == 0 ? threshold_backward_op({g, s.input(1), s[2]}) : zeros_like(g); },
+    [](S s, G g, size_t arg) {
+      return arg == 0 ? threshold_backward_op({g, s.input(1), s[2]}) : zeros_like(g);
+    },
     "f(2,3) f(2,3) 0"));
 
 const Op tanh_backward_op(pointwise(
     "tanh_backward(Tensor grad_output, Tensor output)",
-    [](Args a) { return map_real([](double g, double y) { return g * (1 - y * y); }, a[0].tensor(), a[1].tensor()); },
+    [](Args a) {
+      return map_real([](double g, double y) { return g * (1 - y * y); }, a[0].tensor(), a[1].tensor());
+    },
     "output, grad_output for output",
     [](S s, G g, size_t arg) {
       return arg == 0 ? tanh_backward_op({g, s.input(1)}) : -2 * g * s.input(1) * s.input(0);
@@ -70,7 +75,9 @@ const Op tanh_backward_op(pointwise(
 
 const Op sigmoid_backward_op(pointwise(
     "sigmoid_backward(Tensor grad_output, Tensor output)",
-    [](Args a) { return map_real([](double g, double y) { return g * (1 - y) * y; }, a[0].tensor(), a[1].tensor()); },
+    [](Args a) {
+      return map_real([](double g, double y) { return g * (1 - y) * y; }, a[0].tensor(), a[1].tensor());
+    },
     "output, grad_output for output",
     [](S s, G g, size_t arg) {
       return arg == 0 ? sigmoid_backward_op({g, s.input(1)}) : g * s.input(0) * (1 - 2 * s.input(1));
@@ -78,14 +85,14 @@ const Op sigmoid_backward_op(pointwise(
     "f(2,3) u(2,3)"));
 
 const Op relu_op(pointwise(
-    "relu(Tensor self)", [](Args a) { return map_any([](auto x) { return x < 0 ? 0 : x; }, not_bool(a[0])); }, "result",
-    [](S s, G g, size_t) { return threshold_backward_op({g, s.result(), 0}); }, "f(2,3)"));
+    "relu(Tensor self)", [](Args a) { return map_any([](auto x) { return x < 0 ? 0 : x; }, not_bool(a[0])); },
+    "result", [](S s, G g, size_t) { return threshold_backward_op({g, s.result(), 0}); }, "f(2,3)"));
 const Op tanh_op(pointwise(
     "tanh(Tensor self)", vectorized<Transcendental::tanh>, "result",
     [](S s, G g, size_t) { return tanh_backward_op({g, s.result()}); }, "f(2,3)"));
 const Op sigmoid_op(pointwise(
-    "sigmoid(Tensor self)", [](Args a) { return run_map({.on_doubles = sigmoid_loop}, {&a[0].tensor()}); }, "result",
-    [](S s, G g, size_t) { return sigmoid_backward_op({g, s.result()}); }, "f(2,3)"));
+    "sigmoid(Tensor self)", [](Args a) { return run_map({.on_doubles = sigmoid_loop}, {&a[0].tensor()}); },
+    "result", [](S s, G g, size_t) { return sigmoid_backward_op({g, s.result()}); }, "f(2,3)"));
 
 const Op neg_op(pointwise(
     "neg(Tensor self)", [](Args a) { return map_any([](auto x) { return -x; }, not_bool(a[0])); }, "",
@@ -93,77 +100,88 @@ const Op neg_op(pointwise(
 const Op abs_op(pointwise(
     "abs(Tensor self)",
     [](Args a) {
-      return map_numbers([](double x) { return std::abs(x); }, [](int64_t x) { return x < 0 ? -x : x; }, a[0].tensor());
+      return map_numbers([](double x) { return std::abs(x); }, [](int64_t x) { return x < 0 ? -x : x; },
+                         a[0].tensor());
     },
     "self", [](S s, G g, size_t) { return g * sign(s.input(0)); }, "f(2,3)"));
 const Op sign_op(pointwise(
     "sign(Tensor self)",
-    [](Args a) { return map_any([]<class T>(T x) { return x > 0 ? T{1} : x < 0 ? T{-1} : T{0}; }, a[0].tensor()); }, "",
-    zero_derivative, "f(2,3)"));
-const Op sgn_op({.schema = "sgn(Tensor self)", .composite = [](Args a) { return sign_op({a[0]}); }, .samples = "f(3)"});
+    [](Args a) {
+      return map_any([]<class T>(T x) { return x > 0 ? T{1} : x < 0 ? T{-1} : T{0}; }, a[0].tensor());
+    },
+    "", zero_derivative, "f(2,3)"));
+const Op sgn_op({.schema = "sgn(Tensor self)",
+                 .composite = [](Args a) { return sign_op({a[0]}); },
+                 .samples = "f(3)"});
 
 const Op reciprocal_op(pointwise(
-    "reciprocal(Tensor self)", [](Args a) { return map_real([](double x) { return 1 / x; }, a[0].tensor()); }, "result",
-    [](S s, G g, size_t) { return -g * square(s.result()); }, "p(2,3)"));
+    "reciprocal(Tensor self)", [](Args a) { return map_real([](double x) { return 1 / x; }, a[0].tensor()); },
+    "result", [](S s, G g, size_t) { return -g * square(s.result()); }, "p(2,3)"));
 const Op sqrt_op(pointwise(
-    "sqrt(Tensor self)", [](Args a) { return map_real([](double x) { return std::sqrt(x); }, a[0].tensor()); }, "result",
+    "sqrt(Tensor self)",
+    [](Args a) { return map_real([](double x) { return std::sqrt(x); }, a[0].tensor()); }, "result",
     [](S s, G g, size_t) { return g / (2 * s.result()); }, "p(2,3)"));
 const Op rsqrt_op(pointwise(
-    "rsqrt(Tensor self)", [](Args a) { return map_real([](double x) { return 1 / std::sqrt(x); }, a[0].tensor()); },
-    "result", [](S s, G g, size_t) { return -0.5 * g * pow(s.result(), 3); }, "p(2,3)"));
+    "rsqrt(Tensor self)",
+    [](Args a) { return map_real([](double x) { return 1 / std::sqrt(x); }, a[0].tensor()); }, "result",
+    [](S s, G g, size_t) { return -0.5 * g * pow(s.result(), 3); }, "p(2,3)"));
 
 const Op exp_op(pointwise(
-    "exp(Tensor self)", vectorized<Transcendental::exp>, "result", [](S s, G g, size_t) { return g * s.result(); },
-    "f(2,3)"));
+    "exp(Tensor self)", vectorized<Transcendental::exp>, "result",
+    [](S s, G g, size_t) { return g * s.result(); }, "f(2,3)"));
 const Op exp2_op(pointwise(
-    "exp2(Tensor self)", scalar<std::exp2>, "result", [](S s, G g, size_t) { return g * s.result() * ln2; }, "f(2,3)"));
+    "exp2(Tensor self)", scalar<std::exp2>, "result", [](S s, G g, size_t) { return g * s.result() * ln2; },
+    "f(2,3)"));
 const Op expm1_op(pointwise(
     "expm1(Tensor self)", vectorized<Transcendental::expm1>, "result",
     [](S s, G g, size_t) { return g * (s.result() + 1); }, "f(2,3)"));
 const Op log_op(pointwise(
-    "log(Tensor self)", vectorized<Transcendental::log>, "self", [](S s, G g, size_t) { return g / s.input(0); },
-    "p(2,3)"));
+    "log(Tensor self)", vectorized<Transcendental::log>, "self",
+    [](S s, G g, size_t) { return g / s.input(0); }, "p(2,3)"));
 const Op log2_op(pointwise(
-    "log2(Tensor self)", scalar<std::log2>, "self", [](S s, G g, size_t) { return g / (s.input(0) * ln2); }, "p(2,3)"));
-const Op log10_op(pointwise(
-    "log10(Tensor self)", scalar<std::log10>, "self", [](S s, G g, size_t) { return g / (s.input(0) * ln10); },
+    "log2(Tensor self)", scalar<std::log2>, "self", [](S s, G g, size_t) { return g / (s.input(0) * ln2); },
     "p(2,3)"));
+const Op log10_op(pointwise(
+    "log10(Tensor self)", scalar<std::log10>, "self",
+    [](S s, G g, size_t) { return g / (s.input(0) * ln10); }, "p(2,3)"));
 const Op log1p_op(pointwise(
     "log1p(Tensor self)", vectorized<Transcendental::log1p>, "self",
     [](S s, G g, size_t) { return g / (s.input(0) + 1); }, "p(2,3)"));
 
 const Op sin_op(pointwise(
-    "sin(Tensor self)", vectorized<Transcendental::sin>, "self", [](S s, G g, size_t) { return g * cos(s.input(0)); },
-    "f(2,3)"));
+    "sin(Tensor self)", vectorized<Transcendental::sin>, "self",
+    [](S s, G g, size_t) { return g * cos(s.input(0)); }, "f(2,3)"));
 const Op cos_op(pointwise(
-    "cos(Tensor self)", vectorized<Transcendental::cos>, "self", [](S s, G g, size_t) { return g * -sin(s.input(0)); },
-    "f(2,3)"));
+    "cos(Tensor self)", vectorized<Transcendental::cos>, "self",
+    [](S s, G g, size_t) { return g * -sin(s.input(0)); }, "f(2,3)"));
 const Op tan_op(pointwise(
-    "tan(Tensor self)", scalar<std::tan>, "result", [](S s, G g, size_t) { return g * (1 + square(s.result())); },
-    "u(2,3)"));
+    "tan(Tensor self)", scalar<std::tan>, "result",
+    [](S s, G g, size_t) { return g * (1 + square(s.result())); }, "u(2,3)"));
 const Op asin_op(pointwise(
-    "asin(Tensor self)", scalar<std::asin>, "self", [](S s, G g, size_t) { return g * rsqrt(1 - square(s.input(0))); },
-    "u(2,3)"));
+    "asin(Tensor self)", scalar<std::asin>, "self",
+    [](S s, G g, size_t) { return g * rsqrt(1 - square(s.input(0))); }, "u(2,3)"));
 const Op acos_op(pointwise(
-    "acos(Tensor self)", scalar<std::acos>, "self", [](S s, G g, size_t) { return g * -rsqrt(1 - square(s.input(0))); },
-    "u(2,3)"));
+    "acos(Tensor self)", scalar<std::acos>, "self",
+    [](S s, G g, size_t) { return g * -rsqrt(1 - square(s.input(0))); }, "u(2,3)"));
 const Op atan_op(pointwise(
-    "atan(Tensor self)", scalar<std::atan>, "self", [](S s, G g, size_t) { return g / (square(s.input(0)) + 1); },
-    "f(2,3)"));
+    "atan(Tensor self)", scalar<std::atan>, "self",
+    [](S s, G g, size_t) { return g / (square(s.input(0)) + 1); }, "f(2,3)"));
 
 const Op sinh_op(pointwise(
-    "sinh(Tensor self)", scalar<std::sinh>, "self", [](S s, G g, size_t) { return g * cosh(s.input(0)); }, "f(2,3)"));
-const Op cosh_op(pointwise(
-    "cosh(Tensor self)", scalar<std::cosh>, "self", [](S s, G g, size_t) { return g * sinh(s.input(0)); }, "f(2,3)"));
-const Op asinh_op(pointwise(
-    "asinh(Tensor self)", scalar<std::asinh>, "self", [](S s, G g, size_t) { return g * rsqrt(square(s.input(0)) + 1); },
+    "sinh(Tensor self)", scalar<std::sinh>, "self", [](S s, G g, size_t) { return g * cosh(s.input(0)); },
     "f(2,3)"));
+const Op cosh_op(pointwise(
+    "cosh(Tensor self)", scalar<std::cosh>, "self", [](S s, G g, size_t) { return g * sinh(s.input(0)); },
+    "f(2,3)"));
+const Op asinh_op(pointwise(
+    "asinh(Tensor self)", scalar<std::asinh>, "self",
+    [](S s, G g, size_t) { return g * rsqrt(square(s.input(0)) + 1); }, "f(2,3)"));
 const Op acosh_op(pointwise(
-    "acosh(Tensor self)", scalar<std::acosh>, "self", [](S s, G g, size_t) { return g * rsqrt(square(s.input(0)) - 1); },
-    "g(2,3)"));
+    "acosh(Tensor self)", scalar<std::acosh>, "self",
+    [](S s, G g, size_t) { return g * rsqrt(square(s.input(0)) - 1); }, "g(2,3)"));
 const Op atanh_op(pointwise(
-    "atanh(Tensor self)", scalar<std::atanh>, "self", [](S s, G g, size_t) { return g / (1 - square(s.input(0))); },
-    "u(2,3)"));
+    "atanh(Tensor self)", scalar<std::atanh>, "self",
+    [](S s, G g, size_t) { return g / (1 - square(s.input(0))); }, "u(2,3)"));
 
 const Op erf_op(pointwise(
     "erf(Tensor self)", vectorized<Transcendental::erf>, "self",

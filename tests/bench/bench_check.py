@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import torch
+
 from processes import GRADSAN, ROOT, measure
 
 MILLION = ROOT / "tests" / "programs" / "check" / "million.py"
@@ -55,7 +56,9 @@ def one_pass(width):
 
 
 def against_pytorch(folder):
-    print(f"{'parameters':>10} {'backward':>9} {'PyTorch':>9} {'check':>9} {'ratio':>6} {'memory':>9}   target: ratio <= 30")
+    print(
+        f"{'parameters':>10} {'backward':>9} {'PyTorch':>9} {'check':>9} {'ratio':>6} {'memory':>9}   target: ratio <= 30"
+    )
     right = []
     for width, faults in ((500, ["none", "scale", "element", "zeros"]), (1581, ["none", "scale"])):
         for fault in faults:
@@ -67,7 +70,9 @@ def against_pytorch(folder):
             )
             if fault == "none":
                 right.append((seconds, memory))
-    print(f"ten times the parameters: {right[1][0] / right[0][0]:.1f} times the time, {right[1][1] / right[0][1]:.1f} times the memory")
+    print(
+        f"ten times the parameters: {right[1][0] / right[0][0]:.1f} times the time, {right[1][1] / right[0][1]:.1f} times the memory"
+    )
 
 
 def against_gradcheck(folder):

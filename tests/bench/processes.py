@@ -20,7 +20,9 @@ print(time.perf_counter() - start, usage.ru_maxrss / 1024, os.waitstatus_to_exit
 
 def measure(*command, status=0, show=False):
     """Seconds from start to exit, and peak MiB. Ends the benchmark if the exit status is another one."""
-    done = subprocess.run([sys.executable, "-S", "-c", LAUNCHER, *command], capture_output=True, text=True, check=True)
+    done = subprocess.run(
+        [sys.executable, "-S", "-c", LAUNCHER, *command], capture_output=True, text=True, check=True
+    )
     seconds, memory, actual = map(float, done.stdout.split())
     if actual != status:
         sys.exit(f"{' '.join(map(str, command))} ended with status {actual:.0f}:\n{done.stderr}")

@@ -21,6 +21,13 @@ CheckResult checked(const std::function<void()>& program, const AnalysisOptions&
   return check_gradients(folder / "t.gradtrace", options);
 }
 
+std::vector<std::string> reasons(const CheckResult& result) {
+  std::vector<std::string> all;
+  all.reserve(result.coverage.unchecked.size());
+  for (const Unchecked& place : result.coverage.unchecked) all.push_back(place.reason);
+  return all;
+}
+
 Function sine(double factor) {
   return {
       "Sine",
@@ -78,11 +85,11 @@ TEST_CASE("random programs pass, and fail at their Function once its backward is
     const DType dtype = seed % 2 == 0 ? DType::float32 : DType::float64;
     const CheckResult right = check_random_program(seed, dtype, 1);
     CHECK(right.mismatches.empty());
-    CHECK(right.coverage.unchecked.empty());
+    CHECK(reasons(right) == std::vector<std::string>());
     CHECK(right.coverage.replayed == right.coverage.nodes);
 
     const CheckResult wrong = check_random_program(seed, dtype, 1.001);
-    CHECK(wrong.coverage.unchecked.empty());
+    CHECK(reasons(wrong) == std::vector<std::string>());
     REQUIRE(wrong.mismatches.size() == 1);
     const Finding& finding = wrong.mismatches[0].finding;
     CHECK_THAT(finding.message, Catch::Matchers::EndsWith("is 1.001 times the true one"));
@@ -117,7 +124,7 @@ TEST_CASE("a deep graph is replayed and freed without recursion") {
     sum(x).backward();
   });
   CHECK(result.coverage.replayed > 50'000);
-  CHECK(result.coverage.unchecked.empty());
+  CHECK(reasons(result) == std::vector<std::string>());
 }
 
 TEST_CASE("reading by strides takes the same elements and gradients as as_strided") {

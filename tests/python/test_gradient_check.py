@@ -1,9 +1,9 @@
 """The gradient check on PyTorch programs: silent and complete on right gradients, precise on wrong ones."""
 
 import importlib.util
+import json
 import re
 import struct
-import json
 from pathlib import Path
 
 import pytest
@@ -28,7 +28,9 @@ def test_what_cannot_be_judged_is_unchecked_and_the_rest_is_verified(cli):
     coverage = result.report["coverage"]
     assert (result.status, result.findings) == (0, []), result.stderr
     assert coverage["checked_passes"] == coverage["backward_passes"]
-    assert {"FixedPoint", "_standard_gamma", "_Dirichlet", "_fft_r2c"} <= {u["op"] for u in coverage["unchecked"]}
+    assert {"FixedPoint", "_standard_gamma", "_Dirichlet", "_fft_r2c"} <= {
+        u["op"] for u in coverage["unchecked"]
+    }
 
 
 @pytest.fixture(scope="module")
@@ -103,8 +105,12 @@ def sweep(fault, seeds):
         with gradsan.watch(seed=seed, show=False) as report:
             step()
         found = [(finding.rule, finding.line) for finding in report.findings]
-        assert found == ([] if fault == "none" else [("gradient-mismatch", culprit)]), f"seed {seed}: {report}"
-        assert (report.coverage.checked_passes, report.coverage.unchecked) == (1, ()), f"seed {seed}: {report}"
+        assert found == ([] if fault == "none" else [("gradient-mismatch", culprit)]), (
+            f"seed {seed}: {report}"
+        )
+        assert (report.coverage.checked_passes, report.coverage.unchecked) == (1, ()), (
+            f"seed {seed}: {report}"
+        )
         if fault == "element":
             assert "[{}, {}]".format(*million.Swish.element) in str(report)
 

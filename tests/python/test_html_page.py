@@ -54,7 +54,18 @@ loss.backward()
 def report(cli, tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     (folder / "train.py").write_text(PROGRAM)
-    result = cli("run", "--steps", "2", "--trace", "t.gradtrace", "--audit-data", "-o", "report.html", "train.py", cwd=folder)
+    result = cli(
+        "run",
+        "--steps",
+        "2",
+        "--trace",
+        "t.gradtrace",
+        "--audit-data",
+        "-o",
+        "report.html",
+        "train.py",
+        cwd=folder,
+    )
     assert result.status == 1, result.stderr
     return folder / "report.html"
 

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 import pytest
 
 MODULE = "a\"b' <i>&amp; \\N\\\\n %0A 100% {{x}} 门é\n</script>"
-FILE = "a \"b\" <c>&amp; \\N %41, d: 门é\nz.py"
+FILE = 'a "b" <c>&amp; \\N %41, d: 门é\nz.py'
 LINE = "y.data.mul_(2)  # \"q\" 'r' </script> <!-- &lt; \\N \\\\ %0A ]]> 门"
 PROGRAM = f"""\
 import torch
@@ -35,7 +35,9 @@ def folder(cli, tmp_path_factory):
     (root / "src" / FILE).write_text(PROGRAM, encoding="utf-8")
     cli.record(root / "t.gradtrace", FILE, cwd=root / "src")
     outputs = [word for name in FORMATS for word in ("--format", name, "-o", root / name)]
-    result = cli("check", *outputs, root / "t.gradtrace", cwd=root / "src", env={"PATH": "", "GITHUB_WORKSPACE": ""})
+    result = cli(
+        "check", *outputs, root / "t.gradtrace", cwd=root / "src", env={"PATH": "", "GITHUB_WORKSPACE": ""}
+    )
     assert result.status == 1, result.stderr
     return root
 
@@ -94,7 +96,9 @@ def test_sarif_follows_the_schema(folder, root):
         schema = json.load(file)
     jsonschema.validate(json.loads(read(folder, "sarif")), schema)
     rest = read(root, "tests/viz/snapshots/report.sarif.txt")
-    jsonschema.validate(json.loads('{"version": "2.1.0", "runs": [{"tool": {"driver": {"name": "x"}},' + rest), schema)
+    jsonschema.validate(
+        json.loads('{"version": "2.1.0", "runs": [{"tool": {"driver": {"name": "x"}},' + rest), schema
+    )
 
 
 def test_junit(folder):

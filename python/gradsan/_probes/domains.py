@@ -1,6 +1,6 @@
 """Inputs of a special form, for which a backward is right only along directions that keep the form.
 
-`eigh` reads one triangle and returns a symmetric gradient; a CTC kernel relies on the `log_softmax` before it.
+`eigh` reads one triangle and returns a symmetric gradient; CTC kernels rely on a `log_softmax`.
 """
 
 import math

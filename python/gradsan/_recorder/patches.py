@@ -39,7 +39,7 @@ class Patches:
         self._undo.append(restore)
 
     def wrap(self, owner: Any, name: str, replacement: Function, static: bool = False) -> None:
-        """`replacement` gets the original as its first argument. A name that this version lacks is skipped."""
+        """`replacement` gets the original as its first argument. What this version lacks is skipped."""
         original = getattr(owner, name, None)
         if original is None:
             return
