@@ -48,6 +48,14 @@ bool is_excluded(const Settings& settings, const Location& where, const Program&
                              [&](const Exclude& exclude) { return excludes(exclude, where.file, program); });
 }
 
+// The notes of these rules say that a gradient is not the derivative, and that this may be meant.
+void make_exact(Report& report) {
+  for (Finding& finding : report.findings) {
+    if (finding.rule == "gradient-mismatch" || finding.rule == "graph-break")
+      finding.severity = Severity::error;
+  }
+}
+
 void apply_settings(const Settings& settings, Report& report) {
   std::erase_if(report.findings, [&](const Finding& finding) {
     const bool dropped = (!settings.select.empty() && !settings.select.contains(finding.rule)) ||
@@ -75,6 +83,7 @@ Filter::Filter(const Settings& settings) : settings_(settings) {
 }
 
 void Filter::apply(Report& report) const {
+  if (settings_.exact) make_exact(report);
   apply_comments(report);
   apply_settings(settings_, report);
   if (settings_.new_baseline.empty()) {

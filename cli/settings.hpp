@@ -45,6 +45,7 @@ struct Settings {
   std::filesystem::path baseline;
   std::filesystem::path new_baseline;
   bool strict = false;
+  bool exact = false;
 
   bool notes = false;
   bool audit_data = false;

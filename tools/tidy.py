@@ -21,7 +21,8 @@ LARGEST_BATCH = 40
 UNSHARED = ("-O", "-W", "-f", "-DGRADSAN_OP_FILE=")
 # The types, constants and functions at namespace level, as far as the formatter's layout shows them.
 DEFINITION = re.compile(
-    r"^(?:struct|class|enum class|enum) (\w+) [{:]|^(?!using|namespace)\w[\w:<>,&* ]* (\w+)(?:\[\])?(?:\(| =|\{|;)",
+    r"^(?:struct|class|enum class|enum) (\w+) [{:]"
+    r"|^(?!using|namespace)\w[\w:<>,&* ]* (\w+)(?:\[\])?(?:\(| =|\{|;)",
     re.M,
 )
 RAW_STRING = re.compile(r'R"(\w*)\(.*?\)\1"', re.S)

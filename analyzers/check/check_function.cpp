@@ -1,6 +1,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "analyzers/check/checks.hpp"
 #include "analyzers/check/describe.hpp"
@@ -14,6 +15,7 @@ namespace gradsan::check {
 namespace {
 
 constexpr std::size_t elements_tried = 8;
+constexpr std::size_t least_for_a_factor = 4;  // elements beyond the tolerance
 constexpr int least_iterations = 4;
 constexpr double truncation_error = 0.05;  // what stopping an iteration early may do to its derivative
 
@@ -58,7 +60,7 @@ bool verify_solver(const Program& free, Evaluation base, const std::vector<Compa
     for (const std::size_t variable : free.targets[i].variables)
       base.gradients[variable] = gradients[i].recorded;
   }
-  if (differences_confirm(free, base, seed)) return true;
+  if (differences_confirm(free, base, seed, Steps::precise)) return true;
   if (error < truncation_error) {
     throw Unverifiable(
         fmt::format("its gradient is off by {:.2g}%, which may come from where its loop stops", 100 * error));
@@ -110,6 +112,20 @@ void excuse_symmetry(const Program& program, const Target& target, Comparison& g
   }
   gradient.wrong.clear();
   gradient.unclear.clear();
+  gradient.settle();
+}
+
+// Rounding scatters the elements. Where they are all off by one factor, less margin is needed to be sure.
+void condemn_constant_factor(Comparison& gradient) {
+  if (gradient.verdict != Verdict::inconclusive || !gradient.finite ||
+      gradient.unclear.size() < least_for_a_factor || gradient.error_norm <= 2 * gradient.noise_norm) {
+    return;
+  }
+  const double factor = sum(gradient.recorded * gradient.reference).item() /
+                        (gradient.reference_norm * gradient.reference_norm);
+  if (!(norm(gradient.recorded - gradient.reference * factor) <= gradient.error_norm / 8)) return;
+  gradient.wrong = std::exchange(gradient.unclear, {});
+  std::ranges::sort(gradient.wrong, std::greater(), [&](std::int64_t i) { return gradient.error_at(i); });
   gradient.settle();
 }
 
@@ -173,6 +189,7 @@ Verdict examine(const Setting& setting, const Step& function, const Program& fre
   std::vector<WrongInput> wrong;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     excuse_symmetry(free, free.targets[i], gradients[i]);
+    condemn_constant_factor(gradients[i]);
     if (const auto numerical = confirm_worst(free, base, i, gradients[i])) {
       wrong.push_back({&free.targets[i], &gradients[i], *numerical});
     }

@@ -48,6 +48,7 @@ std::vector<std::size_t> first_wrong_slots(const Pass& pass, const Program& prog
     }
   }
   std::vector<std::size_t> slots;
+  slots.reserve(target.variables.size());
   for (const std::size_t variable : target.variables) slots.push_back(program.variables[variable].slot);
   return slots;
 }
@@ -114,8 +115,8 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
     throw Unverifiable("the replay gives other values than the run", diverged);
   }
   if (!program.doubt.empty()) throw Unverifiable(program.doubt);
-  const auto gravity = [](const Comparison& gradient) {  // Where the true gradient is zero, nothing tells how
-                                                         // large its rounding may be.
+  const auto gravity = [](const Comparison& gradient) {
+    // Where the true gradient is zero, nothing tells how large its rounding may be.
     const bool vanishes = gradient.reference_norm < 1e-6 * gradient.error_norm;
     return gradient.wrong.empty() || vanishes || gradient.error_norm <= 2 * gradient.noise_norm
                ? 0

@@ -66,7 +66,7 @@ Finding blame(const Setting& setting, const Step& step, const std::string& subje
 
 std::string name_of_input(const Setting& setting, const Step& step, std::size_t input) {
   const Operand& operand = step.in[input];
-  const std::string name = step.in.size() == 1 ? "its input" : fmt::format("tensor input {}", input + 1);
+  std::string name = step.in.size() == 1 ? "its input" : fmt::format("tensor input {}", input + 1);
   if (!operand.leaf || operand.ref.base != 0) return name;
   const std::string leaf = setting.ledger.name_of(*operand.leaf);
   return leaf.starts_with("tensor[") ? name : fmt::format("{} (`{}`)", name, leaf);

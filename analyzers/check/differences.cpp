@@ -155,11 +155,12 @@ double sensitivity(const Program& program) {
   return total;
 }
 
-bool confirm_along(const Program& program, const Evaluation& base, const Direction& direction) {
+bool confirm_along(const Program& program, const Evaluation& base, const Direction& direction, Steps steps) {
   const Sum claimed = claimed_slope(program, base, direction);
   if (!std::isfinite(claimed.total)) return true;
   double last_error = INFINITY;
   for (const auto& [step, pinned] : attempts) {
+    if (steps == Steps::precise && step < attempts[0].step) continue;
     const Sum change =
         change_between(program, base, direction.moved(-step, pinned), direction.moved(step, pinned), pinned);
     last_error = std::abs(change.total / (2 * step) - claimed.total);
@@ -182,12 +183,12 @@ bool is_small(const Program& program) {
 
 }  // namespace
 
-bool differences_confirm(const Program& program, const Evaluation& base, std::uint64_t seed) {
+bool differences_confirm(const Program& program, const Evaluation& base, std::uint64_t seed, Steps steps) {
   Direction direction(program, base);
   if (!is_small(program)) {
     for (int i = 0; i < directions; ++i) {
       direction.set_gaussian(mix(seed, i));
-      if (!confirm_along(program, base, direction)) return false;
+      if (!confirm_along(program, base, direction, steps)) return false;
     }
     return true;
   }
@@ -195,7 +196,7 @@ bool differences_confirm(const Program& program, const Evaluation& base, std::ui
     if (program.targets[target].variables.empty()) continue;
     for (std::int64_t position = 0; position < program.targets[target].geometry.span(); ++position) {
       direction.set_element(target, position);
-      if (!confirm_along(program, base, direction)) return false;
+      if (!confirm_along(program, base, direction, steps)) return false;
     }
   }
   return true;

@@ -5,9 +5,13 @@
 
 namespace gradsan::check {
 
+// Tiny steps get past a sharp bend, but their rounding can hide an error of up to 1%. `precise` takes none.
+enum class Steps { any, precise };
+
 // Whether central differences agree with the gradients in `base`: element by element in a small program, and
 // else along Gaussian directions.
-bool differences_confirm(const Program& program, const Evaluation& base, std::uint64_t seed);
+bool differences_confirm(const Program& program, const Evaluation& base, std::uint64_t seed,
+                         Steps steps = Steps::any);
 
 // The slopes to either side of one element.
 struct Slopes {

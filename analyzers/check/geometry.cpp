@@ -116,7 +116,7 @@ Tensor read(const Tensor& tensor, const Geometry& whole, const Geometry& part) {
 
 Tensor write(const Tensor& tensor, const Geometry& whole, const Geometry& part, const Tensor& values) {
   require_within(tensor, whole, part);
-  const Tensor flat = flatten(tensor, whole);
+  Tensor flat = flatten(tensor, whole);
   if (part.numel() == 0) return flat;
   const Tensor own =
       flat.storage_offset() == 0 && flat.storage_bytes() == flat.numel() * element_size(flat.dtype())

@@ -13,9 +13,12 @@ namespace {
 constexpr std::size_t enough_for_a_line = 3;
 constexpr std::size_t enough_for_a_curve = 12;  // so many fall in order by chance once in 10^8 times
 
+constexpr std::size_t longest_period = 4096;
+
 struct Change {
   double before;
   double after;
+  std::size_t position;
 };
 
 // The elements that changed and whose gradient matters, by their old value.
@@ -26,7 +29,7 @@ std::vector<Change> changes_in(const Anchor& write, double tolerance) {
   const double typical = root_mean_square(old_values);
   std::vector<Change> changes;
   for (std::int64_t i = 0; i < gradient.numel(); ++i) {
-    const Change change{elements(old_values)[i], elements(new_values)[i]};
+    const Change change{elements(old_values)[i], elements(new_values)[i], static_cast<std::size_t>(i)};
     if (elements(gradient)[i] != 0 && std::isfinite(change.before) && !std::isnan(change.after) &&
         std::abs(change.after - change.before) > tolerance * (std::abs(change.before) + typical)) {
       changes.push_back(change);
@@ -58,6 +61,32 @@ bool is_curve(const std::vector<Change>& changes) {
   };
   for (std::size_t i = 2; i < changes.size(); ++i) turns += rise(i) * rise(i - 1) < 0 ? 1 : 0;
   return turns <= changes.size() / enough_for_a_curve;
+}
+
+// Whether elements a fixed distance apart were scaled alike, as when each row or each column is normalised.
+bool is_scaled_in_groups(const std::vector<Change>& changes, double tolerance) {
+  const std::size_t first = std::ranges::min(changes, {}, &Change::position).position;
+  std::vector<const Change*> placed(2 * longest_period);
+  for (const Change& change : changes) {
+    if (change.position - first < placed.size()) placed[change.position - first] = &change;
+  }
+  for (std::size_t period = 1; period <= longest_period; ++period) {
+    std::size_t pairs = 0;
+    std::size_t alike = 0;
+    for (std::size_t i = 0; i < longest_period && pairs < 64; ++i) {
+      const Change* const a = placed[i];
+      const Change* const b = placed[i + period];
+      // Equal values have equal ratios whatever was done to them.
+      if (a == nullptr || b == nullptr || std::abs(a->before - b->before) <= std::abs(a->before) / 10)
+        continue;
+      const double ratio = a->after / a->before;
+      const double allowed = std::min(tolerance * std::abs(ratio), std::abs(ratio - 1) / 100);
+      ++pairs;
+      alike += std::isfinite(ratio) && std::abs(b->after / b->before - ratio) <= allowed ? 1 : 0;
+    }
+    if (2 * alike >= enough_for_a_curve && 5 * alike >= 2 * pairs) return true;
+  }
+  return false;
 }
 
 }  // namespace
@@ -93,6 +122,8 @@ HiddenEffect judge_overwrite(const Anchor& write, double roundoff) {
   }
   if (is_curve(changes))
     return fails(fmt::format("replaces {} elements by a function of themselves", changes.size()));
+  if (is_scaled_in_groups(changes, tolerance))
+    return fails(fmt::format("scales {} elements by a factor for each row or column", changes.size()));
   return {.evidence = "the trace does not show how the new values depend on the old ones"};
 }
 

@@ -117,8 +117,10 @@ void report(const Setting& setting, const Step& step, const std::vector<Slope>& 
     const std::vector<std::int64_t>& sizes = setting.tables.layouts[step.in[input].ref.layout].sizes;
     std::vector<std::int64_t> indices(sizes.size());
     std::int64_t rest = worst.probe->element;
-    for (std::size_t dim = sizes.size(); dim-- > 0 && sizes[dim] > 0; rest /= sizes[dim])
-      indices[dim] = rest % sizes[dim];
+    for (std::size_t dim = sizes.size(); dim > 0 && sizes[dim - 1] > 0; --dim) {
+      indices[dim - 1] = rest % sizes[dim - 1];
+      rest /= sizes[dim - 1];
+    }
     place = sizes.empty() ? "For this scalar"
                           : fmt::format("At the worst element, [{}] in the shape [{}]",
                                         fmt::join(indices, ", "), fmt::join(sizes, ", "));

@@ -20,6 +20,7 @@ class PassPlanner : Planner {
   Program plan() {
     add_inputs();
     std::vector<const Operand*> wanted;
+    wanted.reserve(pass_.roots.size());
     for (const Operand& root : pass_.roots) wanted.push_back(&root);
     for (const Pass::Hook& hook : pass_.hooks) {
       wanted.push_back(&hook.tensor);

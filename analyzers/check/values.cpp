@@ -60,7 +60,7 @@ Values::Values(const std::filesystem::path& trace, const trace::Tables& tables)
   const auto size = std::filesystem::file_size(trace::values_path(trace), error);
   size_ = error ? 0 : static_cast<std::int64_t>(size);
   shortage_ = file_.is_open() ? "the values file is cut short" : "the values file is missing";
-  if (!file_.is_open() && std::filesystem::exists(trace::values_path(trace) += ".gz", error)) {
+  if (!file_.is_open() && std::filesystem::exists(trace::values_path(trace).concat(".gz"), error)) {
     shortage_ = "the values file is gzipped; unpack it with gunzip";
   }
 }

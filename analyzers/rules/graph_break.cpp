@@ -31,7 +31,7 @@ class GraphBreak : public Check {
 
   // Where the value leaves the graph: for `x.data.numpy()`, at the `.data`.
   const Place& exit_of(const Place& place) const {
-    if (place.kind != Kind::escape || place.direct || place.fellows.empty()) return place;
+    if (place.kind != Kind::escape || place.direct || place.fellows.empty()) return places()[place.index];
     const auto undeclared =
         std::ranges::find_if(place.fellows, [&](auto index) { return !places()[index].declares_constant(); });
     return places()[undeclared != place.fellows.end() ? *undeclared : *place.fellows.begin()];

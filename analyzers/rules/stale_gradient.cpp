@@ -67,8 +67,8 @@ class StaleGradient : public Check {
     if (live.stepping.size() != 1) return;
     if (!stale_.empty()) add_stale();
     if (emptied_site_ != 0) add_cleared(emptied_site_, emptied_, true);
-    if (wasted_site_ != 0 && emptied_site_ == 0 && ++wasted_steps_[wasted_site_] >= 2 &&
-        2 * wasted_steps_[wasted_site_] > live.optimizers[step_.optimizer].steps) {
+    const auto wasted = wasted_site_ != 0 && emptied_site_ == 0 ? ++wasted_steps_[wasted_site_] : 0;
+    if (wasted >= 2 && 2 * wasted > live.optimizers[step_.optimizer].steps) {
       add_cleared(wasted_site_, emptied_, false);
     }
     wasted_site_ = 0;
@@ -118,7 +118,9 @@ class StaleGradient : public Check {
   void clear(Id id, Id site) {
     Gradient* gradient = gradients_.find(id);
     if (gradient == nullptr) return;
-    if (gradient->fresh && gradient->pass == pass_.id && pass_.holders > 0 && --pass_.holders == 0) {
+    const bool holds = gradient->fresh && gradient->pass == pass_.id && pass_.holders > 0;
+    if (holds) --pass_.holders;
+    if (holds && pass_.holders == 0) {
       // The program may have used the gradients in another way: through a read, a hook, or a scaler's check.
       const bool used =
           pass_.excused || may_watch_ || live.has_scaler || live.last_gradient_read > pass_.moment;

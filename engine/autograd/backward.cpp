@@ -73,6 +73,7 @@ std::vector<Tensor> sample_by_sample(const PassRequest& request, std::uint64_t l
     }
   }
   std::vector<Tensor> results;
+  results.reserve(columns.size());
   for (const auto& column : columns)
     results.push_back(column.empty() ? Tensor() : batched(stack(column), level));
   return results;

@@ -131,10 +131,10 @@ Accumulator& Accumulator::of(TensorImpl& tensor) {
 }
 
 void Accumulator::run(Tensor* incoming, List<bool>, Tensor*) {
-  if (incoming[0].defined()) add(std::move(incoming[0]));
+  if (incoming[0].defined()) add(incoming[0]);
 }
 
-void Accumulator::add(Tensor gradient) {
+void Accumulator::add(const Tensor& gradient) {
   const std::lock_guard lock(mutex_);
   if (owner_ == nullptr || !owner_->requires_grad()) return;
   if (grad_.defined()) {
@@ -182,7 +182,7 @@ Tensor fit_gradient(Tensor gradient, const Edge& edge, size_t input) {
   return gradient.dtype() == output.dtype ? std::move(gradient) : gradient.to(output.dtype);
 }
 
-Tensor add_gradients(Tensor sum, Tensor term) {
+Tensor add_gradients(const Tensor& sum, const Tensor& term) {
   if (!sum.defined()) return term;
   if (can_be_overwritten(sum)) return sum.add_(term);
   return can_be_overwritten(term) ? term.add_(sum) : sum + term;

@@ -105,7 +105,7 @@ class Accumulator final : public Node {
   std::string_view op_name() const override { return "accumulate"; }
   void run(Tensor* incoming, List<bool> needed, Tensor* outgoing) override;
 
-  void add(Tensor gradient);
+  void add(const Tensor& gradient);
   Tensor grad();
   void set_grad(Tensor gradient);
   /// The tensor is gone, so nobody can ask for its gradient.
@@ -129,6 +129,6 @@ Edge edge_of(const Tensor& x);
 Tensor fit_gradient(Tensor gradient, const Edge& edge, size_t input);
 
 /// `sum + term`, in place where nobody can tell.
-Tensor add_gradients(Tensor sum, Tensor term);
+Tensor add_gradients(const Tensor& sum, const Tensor& term);
 
 }  // namespace gradsan::detail

@@ -146,7 +146,7 @@ class Pass {
   void send(Tensor gradient, const Edge& edge, size_t position) {
     gradient = fit_gradient(std::move(gradient), edge, position);
     Tensor& sum = gradients_[schedule_.find(edge.node.get())->first_gradient + edge.output];
-    sum = sum.defined() ? add_gradients(std::move(sum), std::move(gradient)) : std::move(gradient);
+    sum = sum.defined() ? add_gradients(sum, gradient) : std::move(gradient);
   }
 
   void run_hooks(Node& node, Tensor* incoming) {

@@ -3,6 +3,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 
 namespace gradsan::detail {
 
@@ -28,7 +29,7 @@ class Pool {
       FreeList& list = lists[size_class(bytes)];
       if (list.room > 0) {
         --list.room;
-        list.first = new (memory) Block{list.first};
+        list.first = std::construct_at(static_cast<Block*>(memory), Block{list.first});
         return;
       }
     }

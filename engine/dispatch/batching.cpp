@@ -21,7 +21,7 @@ Level level_of(Values args) {
 /// Owns the tensors and lists that rewritten arguments point at.
 class Rewritten {
  public:
-  Value hold(Tensor tensor) { return tensors_.emplace_back(1, std::move(tensor))[0]; }
+  Value hold(const Tensor& tensor) { return tensors_.emplace_back(1, tensor)[0]; }
   Value hold(std::vector<Tensor> tensors) { return tensors_.emplace_back(std::move(tensors)); }
   Value hold(std::vector<int64_t> ints) { return ints_.emplace_back(std::move(ints)); }
 

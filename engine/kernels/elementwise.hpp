@@ -46,7 +46,7 @@ constexpr MapLoop loop_for(std::index_sequence<I...>) {
 /// Applies `f(double...)`. The result has the inputs' floating type, or is bool if `f` returns bool.
 template <class F, class... Inputs>
 Tensor map_real(const F& f, const Inputs&... inputs) {
-  return run_map({.function = &f,
+  return run_map({.function = static_cast<const void*>(&f),
                   .on_doubles = loop_for<double, F>(std::index_sequence_for<Inputs...>()),
                   .gives_bool = std::is_same_v<decltype(f((void(inputs), 0.0)...)), bool>},
                  {&inputs...});
@@ -57,11 +57,12 @@ template <class F, class G, class... Inputs>
 Tensor map_numbers(const F& on_reals, const G& on_integers, const Inputs&... inputs) {
   const bool real = (is_floating(inputs.dtype()) || ...);
   constexpr auto arity = std::index_sequence_for<Inputs...>();
-  return run_map({.function = real ? static_cast<const void*>(&on_reals) : &on_integers,
-                  .on_doubles = loop_for<double, F>(arity),
-                  .on_integers = loop_for<int64_t, G>(arity),
-                  .gives_bool = std::is_same_v<decltype(on_reals((void(inputs), 0.0)...)), bool>},
-                 {&inputs...});
+  return run_map(
+      {.function = real ? static_cast<const void*>(&on_reals) : static_cast<const void*>(&on_integers),
+       .on_doubles = loop_for<double, F>(arity),
+       .on_integers = loop_for<int64_t, G>(arity),
+       .gives_bool = std::is_same_v<decltype(on_reals((void(inputs), 0.0)...)), bool>},
+      {&inputs...});
 }
 
 /// `map_numbers` with one generic function for both.

@@ -24,7 +24,8 @@ class Walk {
     for (int64_t left = end - begin;;) {
       const int64_t length = std::min(left, dims_[0].size - cursor.position[0]);
       visit(cursor.pointers, length);
-      if ((left -= length) == 0) return;
+      left -= length;
+      if (left == 0) return;
       next_row(cursor);
     }
   }

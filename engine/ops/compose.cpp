@@ -2,23 +2,23 @@
 
 namespace gradsan::detail {
 
-const Tensor& floating(const Tensor& x, const char* name) {
+Tensor floating(const Tensor& x, const char* name) {
   require(is_floating(x.dtype()), name, " must be floating-point, but is ", x.dtype());
   return x;
 }
 
-const Tensor& index_tensor(const Tensor& x, const char* name) {
+Tensor index_tensor(const Tensor& x, const char* name) {
   require(x.dtype() == DType::int64, name, " must be int64, but is ", x.dtype());
   return x;
 }
 
-const Tensor& with_sizes(const Tensor& x, IntList sizes, const char* name) {
+Tensor with_sizes(const Tensor& x, IntList sizes, const char* name) {
   require(x.defined(), name, " is missing");
   require(x.sizes() == sizes, name, " must have sizes ", sizes, ", but has ", x.sizes());
   return x;
 }
 
-const Tensor& with_rank(const Tensor& x, int64_t rank, const char* name) {
+Tensor with_rank(const Tensor& x, int64_t rank, const char* name) {
   require(x.defined(), name, " is missing");
   require(x.dim() == rank, name, " must be ", rank, "-d, but has sizes ", x.sizes());
   return x;

@@ -19,10 +19,10 @@ constexpr double infinity = std::numeric_limits<double>::infinity();
 inline DType wide_type(DType dtype) { return is_floating(dtype) ? DType::float64 : DType::int64; }
 
 /// Each returns its argument, and throws unless that is as named.
-const Tensor& floating(const Tensor& x, const char* name = "the input");
-const Tensor& index_tensor(const Tensor& x, const char* name = "the index");
-const Tensor& with_sizes(const Tensor& x, IntList sizes, const char* name);
-const Tensor& with_rank(const Tensor& x, int64_t rank, const char* name);
+Tensor floating(const Tensor& x, const char* name = "the input");
+Tensor index_tensor(const Tensor& x, const char* name = "the index");
+Tensor with_sizes(const Tensor& x, IntList sizes, const char* name);
+Tensor with_rank(const Tensor& x, int64_t rank, const char* name);
 
 /// `x` broadcast to `sizes`, in which -1 has no special meaning.
 Tensor broadcast_to(const Tensor& x, IntList sizes);

@@ -13,7 +13,7 @@ struct Steps {
 };
 
 // The operand that is undefined, with `sizes`, from the other two.
-Tensor missing_part(ConvolutionOperands operands, IntList sizes, const Steps& steps);
+Tensor missing_part(const ConvolutionOperands& operands, IntList sizes, const Steps& steps);
 
 Tensor missing_part_forward(Args a) {
   ConvolutionOperands operands{a[0].tensor(), a[1].tensor(), a[2].tensor()};
@@ -48,7 +48,7 @@ const Op missing_part_op({
         "f(2,2,5) None f(2,4,3) [4,1,2] [2] [1] [2] 2; None f(2,1,2,2) f(1,2,2,2) [1,1,3,3] [1] [0] [1] 1",
 });
 
-Tensor missing_part(ConvolutionOperands operands, IntList sizes, const Steps& steps) {
+Tensor missing_part(const ConvolutionOperands& operands, IntList sizes, const Steps& steps) {
   return missing_part_op({operands.image, operands.weight, operands.features, sizes, steps.stride,
                           steps.padding, steps.dilation, steps.groups});
 }

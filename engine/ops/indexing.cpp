@@ -217,7 +217,7 @@ const Op index_op({
 
 /// A value that a later one overwrote has no effect, so it gets no gradient. PyTorch gives it one.
 Tensor values_gradient(const Tensor& grad, TensorList indices) {
-  const Tensor picked = index_op({grad, indices});
+  Tensor picked = index_op({grad, indices});
   const auto is_mask = [](const Tensor& index) {
     return !index.defined() || index.dtype() == DType::boolean;
   };

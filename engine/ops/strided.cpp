@@ -106,7 +106,7 @@ Tensor clear_region(const Tensor& x, const Geometry& own, const Geometry& region
 /// Elements of the input that share an address are one variable, and share its gradient equally.
 Tensor as_strided_derivative(S s, G g, size_t) {
   const Geometry input = s.layout(0);
-  const Tensor sums = restride(g, layout_from(s[1], s[2], s[3], input.offset), input);
+  Tensor sums = restride(g, layout_from(s[1], s[2], s[3], input.offset), input);
   if (!may_overlap_itself(input.sizes, input.strides)) return sums;
   return sums / restride(ones(input.sizes, g.dtype()), input, input);
 }

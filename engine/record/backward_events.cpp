@@ -237,7 +237,8 @@ void Recorder::end_pass(TraceId id, TensorList results, bool failed) {
     if (failed) line_ << R"(,"failed":true)";
     emit();
   }
-  if (depth_ > 0 && --depth_ == 0) after_outermost_pass(pass.frees, pass.checked);
+  if (depth_ == 0) return;
+  if (--depth_ == 0) after_outermost_pass(pass.frees, pass.checked);
 }
 
 void Recorder::after_outermost_pass(bool frees, bool checked) {

@@ -7,10 +7,6 @@ from gradsan._report import Report
 from gradsan._trace import Trace
 from gradsan._watch import analysis_options, start
 
-# In a whole program, a straight-through estimator or a round trip through `detach().numpy()` may be meant,
-# and is a note. Here the question is whether the gradient is the derivative, and it is not.
-_SEVERITIES = "--severity=graph-break=error,gradient-mismatch=error"
-
 
 class GradientError(AssertionError):
     """Raised by `assert_gradients`. The message is the report's text."""
@@ -54,7 +50,9 @@ def check(
         raise TypeError(f"`fn` must be a function or a module, but is a {type(fn).__name__}")
     if order not in (1, 2):
         raise ValueError(f"`order` must be 1 or 2, but is {order!r}")
-    trace = Trace(None, [*analysis_options(ignore, seed), _SEVERITIES])
+    # In a whole program, a straight-through estimator or a round trip through `detach().numpy()` may be
+    # meant, and is a note. Here the question is whether the gradient is the derivative, and it is not.
+    trace = Trace(None, [*analysis_options(ignore, seed), "--exact"])
     report = Report(trace)
     subject = Subject(fn, inputs if isinstance(inputs, (tuple, list)) else (inputs,), kwargs or {}, seed)
     try:

@@ -57,7 +57,8 @@ def one_pass(width):
 
 def against_pytorch(folder):
     print(
-        f"{'parameters':>10} {'backward':>9} {'PyTorch':>9} {'check':>9} {'ratio':>6} {'memory':>9}   target: ratio <= 30"
+        f"{'parameters':>10} {'backward':>9} {'PyTorch':>9} {'check':>9} {'ratio':>6} {'memory':>9}"
+        "   target: ratio <= 30"
     )
     right = []
     for width, faults in ((500, ["none", "scale", "element", "zeros"]), (1581, ["none", "scale"])):
@@ -65,13 +66,14 @@ def against_pytorch(folder):
             seconds, memory = check(folder, MILLION, fault, "0", str(width), wrong=fault != "none")
             peer = one_pass(width)
             print(
-                f"{4 * width * (width + 1):10,} {'right' if fault == 'none' else fault:>9} {1000 * peer:6.1f} ms "
-                f"{1000 * seconds:6.0f} ms {seconds / peer:6.1f} {memory:5.0f} MiB"
+                f"{4 * width * (width + 1):10,} {'right' if fault == 'none' else fault:>9} "
+                f"{1000 * peer:6.1f} ms {1000 * seconds:6.0f} ms {seconds / peer:6.1f} {memory:5.0f} MiB"
             )
             if fault == "none":
                 right.append((seconds, memory))
     print(
-        f"ten times the parameters: {right[1][0] / right[0][0]:.1f} times the time, {right[1][1] / right[0][1]:.1f} times the memory"
+        f"ten times the parameters: {right[1][0] / right[0][0]:.1f} times the time, "
+        f"{right[1][1] / right[0][1]:.1f} times the memory"
     )
 
 

@@ -63,7 +63,8 @@ def main(patterns):
     ours = sum(faults[case.name] is not None for case in correct)
     theirs = sum("Traceback (most recent call last)" in anomaly[case.name] for case in correct)
     print(
-        f"\nFalse alarms on {len(correct)} correct programs: gradsan {ours} (target 0), detect_anomaly {theirs}"
+        f"\nFalse alarms on {len(correct)} correct programs: "
+        f"gradsan {ours} (target 0), detect_anomaly {theirs}"
     )
     for name, fault in faults.items():
         if fault:

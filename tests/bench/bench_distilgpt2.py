@@ -18,7 +18,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 torch.manual_seed(0)
 model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").train()
 text = "A wrong gradient rarely crashes a program. The model just trains worse, and nobody knows why. " * 20
-tokens = AutoTokenizer.from_pretrained("distilbert/distilgpt2")(text, return_tensors="pt").input_ids[:, :256].view(2, 128)
+tokenizer = AutoTokenizer.from_pretrained("distilbert/distilgpt2")
+tokens = tokenizer(text, return_tensors="pt").input_ids[:, :256].view(2, 128)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5)
 model(tokens, labels=tokens).loss.backward()
 optimizer.step()

@@ -1,6 +1,6 @@
 """Forward plus backward of three float64 models of a million parameters: the engine beside PyTorch.
 
-Both sides compute the same model from the same numbers, and the run fails if their losses or gradients differ.
+Both sides compute the same model from the same numbers; the run fails if their losses or gradients differ.
 They take turns, so that a change in the machine's load reaches both.
 """
 
@@ -80,7 +80,7 @@ def transformer(parameters):
 
 
 def pytorch_pass(parameters, model):
-    """Wall seconds, CPU seconds, parameters, loss and norm of the gradient, as the engine's side prints them."""
+    """Wall seconds, CPU seconds, parameters, loss and gradient norm, as the engine's side prints them."""
     for parameter in parameters:
         parameter.grad = None
     wall, cpu = time.perf_counter(), time.process_time()
@@ -119,9 +119,8 @@ def main():
     parser.add_argument("--cpu-time", action="store_true", help="for a busy machine; use it with --threads 1")
     args = parser.parse_args()
 
-    print(
-        f"float64 forward plus backward, PyTorch {torch.__version__}, median of {args.turns * PASSES_PER_TURN}"
-    )
+    passes = args.turns * PASSES_PER_TURN
+    print(f"float64 forward plus backward, PyTorch {torch.__version__}, median of {passes}")
     print(f"{'model':12}{'parameters':>11}{'threads':>9}{'engine':>11}{'PyTorch':>11}{'ratio':>7}  target")
     for threads in args.threads:
         torch.set_num_threads(threads)
@@ -133,8 +132,9 @@ def main():
             for make_model in (mlp, cnn, transformer):
                 count, ours, theirs = compare(engine, make_model, args.turns, int(args.cpu_time))
                 print(
-                    f"{make_model.__name__:12}{count:11,}{threads:9}{ours * 1e3:8.1f} ms{theirs * 1e3:8.1f} ms"
-                    f"{ours / theirs:7.2f}  at most {TARGET}: {'met' if ours <= TARGET * theirs else 'MISSED'}"
+                    f"{make_model.__name__:12}{count:11,}{threads:9}{ours * 1e3:8.1f} ms"
+                    f"{theirs * 1e3:8.1f} ms{ours / theirs:7.2f}  "
+                    f"at most {TARGET}: {'met' if ours <= TARGET * theirs else 'MISSED'}"
                 )
 
 

@@ -65,7 +65,8 @@ def main():
 
     print(f"microseconds of processor time per op, median of {TURNS} turns; libtorch {torch.__version__}")
     print(
-        f"{'workload':<12} {'libtorch':>9} {'engine':>7} {'ratio':>6} {'target':>7} {'recorded':>9} {'ratio':>6} {'target':>7}"
+        f"{'workload':<12} {'libtorch':>9} {'engine':>7} {'ratio':>6} {'target':>7}"
+        f" {'recorded':>9} {'ratio':>6} {'target':>7}"
     )
     for name in turns[0][0]:
         checksums = [side[name][1] for side in turns[0]]

@@ -1,7 +1,7 @@
 """Times `gradsan lint` beside a bare simdjson pass over the same file, and shows how it grows.
 
-One trace is recorded from PyTorch. The others are written here, in the recorder's form, at one and ten million
-events (or the counts given as arguments): a long run, one deep graph, and many views of one storage.
+One trace is recorded from PyTorch. The others are written here, in the recorder's form, at one and ten
+million events (or the counts given as arguments): a long run, one deep graph, and many views of one storage.
 """
 
 import os
@@ -149,7 +149,8 @@ def compare(title, trace):
     bare, _ = measure(BIN / "simdjson_pass", trace)
     seconds, memory = measure(BIN / "gradsan", "lint", trace)
     print(
-        f"{title:12}{events:>11,}{seconds:9.2f}{bare:10.2f}{seconds / bare:7.2f}{seconds / events * 1e9:10.0f}{memory:7.0f}",
+        f"{title:12}{events:>11,}{seconds:9.2f}{bare:10.2f}{seconds / bare:7.2f}"
+        f"{seconds / events * 1e9:10.0f}{memory:7.0f}",
         flush=True,
     )
 

@@ -1,7 +1,7 @@
 """Records and checks PyTorch's operator samples, and prints one JSON line for each name.
 
-The verdict is that of `gradsan run --strict --no-probe opinfo_case.py NAME`. Importing the samples takes longer than
-checking them, so they are imported once, and each name is recorded in a fork.
+The verdict is that of `gradsan run --strict --no-probe opinfo_case.py NAME`. Importing the samples takes
+longer than checking them, so they are imported once, and each name is recorded in a fork.
 """
 
 import argparse

@@ -1,7 +1,7 @@
 """Programs whose bugs are marked by comments, and how gradsan's reports on them are judged.
 
-`# expect: RULE` marks the line of a finding. Several `# expect-any: RULE` lines of one rule mean one finding on any
-of them. `# note: RULE` asks for a note on that line. Any other warning or error fails the program.
+`# expect: RULE` marks the line of a finding. Several `# expect-any: RULE` lines of one rule mean one finding
+on any of them. `# note: RULE` asks for a note on that line. Any other warning or error fails the program.
 """
 
 import json

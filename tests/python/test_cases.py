@@ -1,7 +1,8 @@
 """Every program in tests/cases gets exactly the findings that its comments name."""
 
-import labelled
 import pytest
+
+import labelled
 
 CASES = {case.name: case for case in labelled.load("*")}
 CORE = [case.name for case in labelled.load("core_*", "clean_core_*")]
@@ -29,7 +30,7 @@ def test_case(name, traces, gradsan_bin):
     case = CASES[name]
     assert labelled.fault(case, *labelled.analyze(gradsan_bin, traces[name])) is None
 
-    # Without numbers, `lint` may leave a bug open, but it never raises a false alarm or passes one over in silence.
+    # Without numbers, `lint` may leave a bug open, but never in silence, and it raises no false alarm.
     _, report = labelled.analyze(gradsan_bin, traces[name], "lint")
     found = {(f["rule"], f["line"]) for f in report["findings"] if f["severity"] != "note"}
     left_open = {place["line"] for place in report["coverage"]["unchecked"]}

@@ -152,8 +152,8 @@ def test_lint_and_no_check_replay_nothing(project):
 
 def test_one_run_writes_several_formats(project):
     result = project(
-        *"check --format junit -o a --format github -o b.json -o c.sarif -o d.html -o e.json -o f.txt".split(),
-        *["--format", "text", project.trace],
+        *"check --format junit -o a --format github -o b.json -o c.sarif -o d.html -o e.json".split(),
+        *["-o", "f.txt", "--format", "text", project.trace],
     )
     read = lambda name: (project.folder / name).read_text()
     assert result.status == 1 and result.stdout == read("f.txt")

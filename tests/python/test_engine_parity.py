@@ -1,7 +1,8 @@
-"""Random programs of views, in-place writes and ops give the same gradients and errors on the engine as in PyTorch.
+"""Random programs of views, in-place writes and ops give PyTorch's gradients and errors on the engine.
 
-Each program is drawn while PyTorch runs it, so that most of its steps are valid, and tests/parity/interpreter.cpp
-then runs the same steps. A program goes on after an error in a forward step, which changes nothing.
+Each program is drawn while PyTorch runs it, so that most of its steps are valid, and
+tests/parity/interpreter.cpp then runs the same steps. A program goes on after an error in a forward step,
+which changes nothing.
 """
 
 import collections
@@ -224,7 +225,8 @@ def compare(build_dir, seeds):
                 if line.split()[1] not in ("values", "state", "grad")
             )
             differences.append(
-                f"seed {seed}: {shown}\n  at {wrong[0]}\n  PyTorch: {wrong[1]!s:.300}\n  engine: {wrong[2]:.300}"
+                f"seed {seed}: {shown}\n  at {wrong[0]}\n"
+                f"  PyTorch: {wrong[1]!s:.300}\n  engine: {wrong[2]:.300}"
             )
     assert not differences, f"{len(differences)} programs differ:\n" + "\n".join(
         sorted(differences, key=len)[:5]

@@ -6,8 +6,9 @@ import shutil
 import subprocess
 from pathlib import Path
 
-import labelled
 import pytest
+
+import labelled
 
 PROGRAMS = Path(__file__).parents[1] / "programs"
 needs_dot = pytest.mark.skipif(not shutil.which("dot"), reason="Graphviz is not installed")

@@ -112,7 +112,8 @@ def camera(page):
 
 def overlapping_boxes(page):
     return page.evaluate("""() => {
-      const boxes = [...document.querySelectorAll('.box')].map((box) => box.querySelector('.body').getBoundingClientRect());
+      const boxes = [...document.querySelectorAll('.box')]
+        .map((box) => box.querySelector('.body').getBoundingClientRect());
       const meet = (a, b) => a.left < b.right && b.left < a.right && a.top < b.bottom && b.top < a.bottom;
       return boxes.filter((a) => boxes.some((b) => a !== b && meet(a, b))).length;
     }""")

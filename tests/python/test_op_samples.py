@@ -1,4 +1,4 @@
-"""The samples in the definitions of the engine's ops, run on PyTorch too: sizes, types, values and gradients."""
+"""The samples of the engine's ops, run on PyTorch too: sizes, types, values and gradients."""
 
 import json
 import re
@@ -22,15 +22,16 @@ PRIVATE_RESULTS = {
 WRONG_GRADIENT = {"as_strided_scatter", "embedding_dense_backward", "fmax", "fmin", "index_put"}
 
 NOT_COMPARED = {
-    # These run only on a GPU, or take saved or normalised values, for which their samples have arbitrary ones.
-    "": "_ctc_loss|cudnn_batch_norm|_scaled_dot_product_[a-z]*_attention|native_batch_norm_backward|log_sigmoid_backward",
+    # These run only on a GPU, or take saved or normalised values, which their samples only make up.
+    "": "_ctc_loss|cudnn_batch_norm|_scaled_dot_product_[a-z]*_attention|"
+    "native_batch_norm_backward|log_sigmoid_backward",
     # Poles, free choices at a tie, and a width of 0 that PyTorch's own callers never pass.
     "ties": "polygamma|digamma|kthvalue|_prelu_kernel_backward|smooth_l1_loss",
     # Poles, and an overflow in PyTorch.
     "large": "polygamma|digamma|soft_margin_loss",
     # PyTorch checks nothing here, and crashes or returns sizes that its other cases contradict.
-    "empty": r".*backward.*|.*batch_norm.*|_scaled_dot.*|_weight_norm.*|_pdist.*|mkldnn.*|_fused_rms_norm|_grouped_mm|_reshape_alias|"
-    "bincount|block_diag|convolution|index_add|pixel_unshuffle",
+    "empty": r".*backward.*|.*batch_norm.*|_scaled_dot.*|_weight_norm.*|_pdist.*|mkldnn.*|"
+    "_fused_rms_norm|_grouped_mm|_reshape_alias|bincount|block_diag|convolution|index_add|pixel_unshuffle",
 }
 
 

@@ -3,8 +3,9 @@
 import random
 from dataclasses import dataclass, field
 
-import labelled
 import pytest
+
+import labelled
 
 # Each takes `h` of shape [6, 8] to another, and overwrites nothing that an earlier one saved.
 LAYERS = [

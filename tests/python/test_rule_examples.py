@@ -2,8 +2,9 @@
 
 import re
 
-import labelled
 import pytest
+
+import labelled
 
 
 @pytest.fixture(scope="module")

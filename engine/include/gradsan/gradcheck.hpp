@@ -42,15 +42,17 @@ struct TensorFunction {
     requires(!std::is_same_v<F, TensorFunction>)
   TensorFunction(F f) {
     if constexpr (std::is_invocable_v<F&, TensorList>) {
-      call = [f](TensorList inputs) mutable { return std::vector<Tensor>{f(inputs)}; };
+      call = [f = std::move(f)](TensorList inputs) mutable { return std::vector<Tensor>{f(inputs)}; };
     } else if constexpr (std::is_invocable_v<F&, const Tensor&>) {
-      call = [f](TensorList inputs) mutable { return std::vector<Tensor>{f(inputs[0])}; };
+      call = [f = std::move(f)](TensorList inputs) mutable { return std::vector<Tensor>{f(inputs[0])}; };
       arity = 1;
     } else if constexpr (std::is_invocable_v<F&, const Tensor&, const Tensor&>) {
-      call = [f](TensorList inputs) mutable { return std::vector<Tensor>{f(inputs[0], inputs[1])}; };
+      call = [f = std::move(f)](TensorList inputs) mutable {
+        return std::vector<Tensor>{f(inputs[0], inputs[1])};
+      };
       arity = 2;
     } else {
-      call = [f](TensorList inputs) mutable {
+      call = [f = std::move(f)](TensorList inputs) mutable {
         return std::vector<Tensor>{f(inputs[0], inputs[1], inputs[2])};
       };
       arity = 3;

@@ -134,6 +134,7 @@ class Functions:
         if forward.step.opaque is not None:
             forward.step.opaque.in_batches = [numerics.batches_of(tensor) for tensor in inputs]
         backward = getattr(cls, "backward" if getattr(cls, "vjp", None) is Function.vjp else "vjp", None)
+        name, backward = _registered(cls) or (name, backward)
         code = getattr(inspect.unwrap(backward), "__code__", None) if backward else None
         library = code is not None and owner_of(code.co_filename) != USER
         backward_site = rec.sites.definition(backward)
@@ -233,6 +234,17 @@ class Functions:
         for ref in refs:
             if not ref.storage.leaf and (ref.base is None or ref.storage.made > forward.id):
                 ref.storage.step = weakref.ref(step)
+
+
+def _registered(cls: Any) -> tuple[str, Any] | None:
+    """The op's name and the user's backward, if `torch.library.register_autograd` made this Function."""
+    if cls is None or not cls.__name__.startswith("GeneratedBackwardFor_"):
+        return None
+    try:
+        scope = inspect.getclosurevars(cls.forward).nonlocals
+        return scope["op"].name(), scope["info"]._backward_fn or cls.backward
+    except (KeyError, AttributeError, TypeError, ValueError):
+        return None
 
 
 def intercept_apply(patches: Patches, running: list["Recording"]) -> None:

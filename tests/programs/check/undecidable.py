@@ -33,6 +33,12 @@ def spectrum(h):
     return torch.fft.irfft(torch.fft.rfft(h) * torch.randn(5, dtype=torch.complex64, requires_grad=True))
 
 
-for middle in (FixedPoint.apply, samples, singular, spectrum):
+def noise_from_numpy(h):
+    values = h.detach().numpy()
+    values += torch.randn(h.shape).numpy()
+    return h + 1
+
+
+for middle in (FixedPoint.apply, samples, singular, spectrum, noise_from_numpy):
     before, after = torch.nn.Linear(5, 8), torch.nn.Linear(8, 2)
     after(middle(before(torch.randn(12, 5)))).pow(2).mean().backward()

@@ -64,8 +64,8 @@ class Faint(Sine):
 
 class Coarse(Sine):
     @staticmethod
-    def backward(ctx, g):  # error gradient-mismatch: is 2 times the true one
-        return right(ctx, g) * 2
+    def backward(ctx, g):  # error gradient-mismatch: times the true one
+        return right(ctx, g) * 0.75
 
 
 class Product(Function):
@@ -121,6 +121,18 @@ class Quantise(Function):
         return g
 
 
+@torch.library.custom_op("demo::square", mutates_args=())
+def square(x: torch.Tensor) -> torch.Tensor:
+    return torch.from_numpy(x.numpy() ** 2)
+
+
+def square_backward(ctx, g):  # error gradient-mismatch: the backward of `demo::square` is wrong
+    return g * ctx.saved_tensors[0]
+
+
+square.register_autograd(square_backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs))
+train(square)
+
 for wrong in (Scaled, Negated, Transposed, OneElement, Nothing, Unmasked, InNumpy, Spike, Quantise):
     train(wrong.apply)
 train(Faint.apply, torch.float64)
@@ -139,6 +151,18 @@ def weak_penalty(h):
 def scaled_in_numpy(h):
     values = h.detach().numpy()
     values *= 3  # error untracked-write: by 3
+    return h + 1
+
+
+def rows_normalised_in_numpy(h):
+    values = h.detach().numpy()
+    values /= np.linalg.norm(values, axis=1, keepdims=True)  # error untracked-write: for each row or column
+    return h + 1
+
+
+def columns_weighted_in_numpy(h):
+    values = h.detach().numpy()
+    values *= np.arange(2, 10, dtype="f")  # error untracked-write: for each row or column
     return h + 1
 
 
@@ -167,3 +191,5 @@ def undone(h):
 
 for hidden in (normalised, weak_penalty, scaled_in_numpy, squashed_under_no_grad, zeroed, shifted, undone):
     train(hidden)
+train(rows_normalised_in_numpy)
+train(columns_weighted_in_numpy)
