@@ -116,14 +116,12 @@ void excuse_symmetry(const Program& program, const Target& target, Comparison& g
 }
 
 // Rounding scatters the elements. Where they are all off by one factor, less margin is needed to be sure.
-void condemn_constant_factor(Comparison& gradient) {
+void condemn_constant_factor(Comparison& gradient, double roundoff) {
   if (gradient.verdict != Verdict::inconclusive || !gradient.finite ||
-      gradient.unclear.size() < least_for_a_factor || gradient.error_norm <= 2 * gradient.noise_norm) {
+      gradient.unclear.size() < least_for_a_factor || gradient.error_norm <= 2 * gradient.noise_norm ||
+      !constant_factor(gradient, roundoff)) {
     return;
   }
-  const double factor = sum(gradient.recorded * gradient.reference).item() /
-                        (gradient.reference_norm * gradient.reference_norm);
-  if (!(norm(gradient.recorded - gradient.reference * factor) <= gradient.error_norm / 8)) return;
   gradient.wrong = std::exchange(gradient.unclear, {});
   std::ranges::sort(gradient.wrong, std::greater(), [&](std::int64_t i) { return gradient.error_at(i); });
   gradient.settle();
@@ -189,7 +187,7 @@ Verdict examine(const Setting& setting, const Step& function, const Program& fre
   std::vector<WrongInput> wrong;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     excuse_symmetry(free, free.targets[i], gradients[i]);
-    condemn_constant_factor(gradients[i]);
+    condemn_constant_factor(gradients[i], free.roundoff);
     if (const auto numerical = confirm_worst(free, base, i, gradients[i])) {
       wrong.push_back({&free.targets[i], &gradients[i], *numerical});
     }

@@ -136,6 +136,18 @@ double base_tolerance(double roundoff) {
   return roundoff >= single_roundoff ? std::max(2e-5, 2 * roundoff) : 1e-6;
 }
 
+std::optional<double> constant_factor(const Comparison& comparison, double roundoff) {
+  const std::span<const double> reference = elements(comparison.reference);
+  const std::span<const double> recorded = elements(comparison.recorded);
+  if (std::ranges::count_if(reference, [](double value) { return value != 0; }) < 2) return {};
+  double product = 0;
+  for (std::size_t i = 0; i < reference.size(); ++i) product += finite_part(reference[i] * recorded[i]);
+  const double factor = product / comparison.reference_norm / comparison.reference_norm;
+  const double rest = norm(comparison.recorded - comparison.reference * factor);
+  const double allowed = std::min(comparison.error_norm / 10, 4 * base_tolerance(roundoff) * comparison.norm);
+  return rest <= allowed ? std::optional(factor) : std::nullopt;
+}
+
 Measurement measure(const Program& program, const Evaluation& base, Values& values, std::uint64_t seed) {
   Measurement result{.gradients = std::vector<Comparison>(program.targets.size())};
   std::vector<Comparison> outputs(program.seeds.size());

@@ -35,6 +35,10 @@ struct Measurement {
 // The error that every element is allowed, relative to itself plus the tensor's root mean square.
 double base_tolerance(double roundoff);
 
+// The factor that takes the reference closest to the recorded gradient, if it explains nearly all of the
+// error.
+std::optional<double> constant_factor(const Comparison& comparison, double roundoff);
+
 // Compares each target's gradient and each seed's recorded value with `base`.
 Measurement measure(const Program& program, const Evaluation& base, Values& values, std::uint64_t seed);
 

@@ -12,20 +12,6 @@ namespace {
 
 constexpr std::size_t plotted = 200;
 
-// The factor that takes the reference closest to the recorded gradient, if it explains nearly all of the
-// error.
-std::optional<double> constant_factor(const Comparison& comparison, double roundoff) {
-  const std::span<const double> reference = elements(comparison.reference);
-  const std::span<const double> recorded = elements(comparison.recorded);
-  if (std::ranges::count_if(reference, [](double value) { return value != 0; }) < 2) return {};
-  double product = 0;
-  for (std::size_t i = 0; i < reference.size(); ++i) product += finite_part(reference[i] * recorded[i]);
-  const double factor = product / comparison.reference_norm / comparison.reference_norm;
-  const double rest = norm(comparison.recorded - comparison.reference * factor);
-  const double allowed = std::min(comparison.error_norm / 10, 4 * base_tolerance(roundoff) * comparison.norm);
-  return rest <= allowed ? std::optional(factor) : std::nullopt;
-}
-
 bool is_transposed(const Comparison& comparison, const Geometry& geometry) {
   if (geometry.sizes.size() < 2) return false;
   const Geometry whole = geometry.flattened();

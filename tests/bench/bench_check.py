@@ -16,26 +16,30 @@ MILLION = ROOT / "tests" / "programs" / "check" / "million.py"
 sys.path.insert(0, str(MILLION.parent))
 import million  # noqa: E402
 
-WRONG_CUBE = """
+WRONG = """
 import torch
 
-class Cube(torch.autograd.Function):
+class Wrong(torch.autograd.Function):
     @staticmethod
     def forward(ctx, x):
         ctx.save_for_backward(x)
-        return x**3
+        return {forward}
 
     @staticmethod
     def backward(ctx, grad):
-        return grad * 2 * ctx.saved_tensors[0]
+        (x,) = ctx.saved_tensors
+        return grad * {slope}
 
 def loss(x):
-    return Cube.apply(x).sum()
+    return Wrong.apply(x).sum()
 
 torch.manual_seed(0)
 x = torch.randn(100_000, dtype=torch.float64, requires_grad=True)
 loss(x).backward()
 """
+# gradcheck runs the forward 200,000 times, so the ratio follows its cost: the model's own, and a cheaper one.
+# The errors are gross, since gradcheck passes smaller ones at this size.
+FUNCTIONS = {"x * x.sigmoid()": "8 * x.sigmoid()", "x**3": "2 * x"}
 
 
 def check(folder, program, *arguments, wrong):
@@ -77,12 +81,12 @@ def against_pytorch(folder):
     )
 
 
-def against_gradcheck(folder):
-    program = Path(folder, "cube.py")
-    program.write_text(WRONG_CUBE)
+def against_gradcheck(folder, forward, slope):
+    program, source = Path(folder, "wrong.py"), WRONG.format(forward=forward, slope=slope)
+    program.write_text(source)
     seconds, _ = check(folder, program, wrong=True)
     scope = {}
-    exec(WRONG_CUBE, scope)
+    exec(source, scope)
     start = time.perf_counter()
     try:
         torch.autograd.gradcheck(scope["loss"], scope["x"], fast_mode=True)
@@ -90,7 +94,7 @@ def against_gradcheck(folder):
     except RuntimeError:
         peer = time.perf_counter() - start
     print(
-        f"wrong backward over 100,000 elements: gradcheck(fast_mode=True) {peer:.1f} s, "
+        f"wrong backward of {forward} over 100,000 elements: gradcheck(fast_mode=True) {peer:.1f} s, "
         f"check {1000 * seconds:.0f} ms, {peer / seconds:,.0f} times faster   target: >= 1,000"
     )
 
@@ -99,4 +103,5 @@ with tempfile.TemporaryDirectory() as scratch:
     print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads, batch {million.BATCH}")
     against_pytorch(scratch)
     if "quick" not in sys.argv:
-        against_gradcheck(scratch)
+        for function in FUNCTIONS.items():
+            against_gradcheck(scratch, *function)
