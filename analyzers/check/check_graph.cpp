@@ -11,12 +11,14 @@
 namespace gradsan::check {
 namespace {
 
-// Built-in ops are rarely wrong, so it takes this much of the whole tensor to blame one.
-constexpr double gross_error = 1e-3;
+// Built-in ops are rarely wrong, and their kernels round in ways that the replay does not model. So it takes
+// this much of the whole tensor to blame one.
+constexpr double gross_error = 0.02;
+constexpr double norm_tolerance = 5e-4;
 
 bool norms_differ(double recorded, double replayed, double roundoff) {
   return std::abs(recorded - replayed) >
-         std::max(gross_error / 2, 32 * roundoff) * std::max(recorded, replayed);
+         std::max(norm_tolerance, 32 * roundoff) * std::max(recorded, replayed);
 }
 
 // The first op whose result is not the recorded one.

@@ -26,6 +26,12 @@ double cancelled_gain(std::string_view name, const std::vector<Tensor>& operands
   return saturates(name) ? 1 : 0;
 }
 
+double normaliser_drift(std::int64_t length, double roundoff) {
+  const auto terms = static_cast<double>(length);
+  // Short types sum in float32.
+  return length < 256 ? 0 : std::min(roundoff, 0x1p-24) * std::max(std::sqrt(terms), terms / 256) / 8;
+}
+
 Tensor distances_by_products(const Tensor& a, const Tensor& b,
                              const std::function<Tensor(const Tensor&)>& shake) {
   const auto squares = [&](const Tensor& x) { return shake(sum(x * x, {-1}, true)); };

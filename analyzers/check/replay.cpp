@@ -121,6 +121,17 @@ class Replay {
     return y + (x.sizes() == y.sizes() ? faint : mean(faint));
   }
 
+  // The gradient of a softmax, or of its logarithm, whose probabilities do not quite add up to 1.
+  Tensor with_drift(const Tensor& x, const Tensor& y, bool logarithmic, double roundoff) {
+    if (!x.requires_grad() || x.dim() == 0 || step_->args.size() < 2) return y;
+    const std::int64_t dim = step_->args[1].integer;
+    const double drift = normaliser_drift(x.size(dim), roundoff);
+    if (drift == 0) return y;
+    const Tensor chances = logarithmic ? exp(y.detach()) : y.detach();
+    const Tensor faint = drift * sum(chances * substitute(x, zeros(x.sizes()), std::identity()), {dim}, true);
+    return y + (logarithmic ? faint : faint * chances);
+  }
+
   Tensor patched(const Instruction& instruction, const Tensor& old) {
     if (settings_.base != nullptr) return anchor(old, {});
     const Geometry& whole = instruction.in[0].geometry;
@@ -171,6 +182,8 @@ class Replay {
         results[0] = distances_by_products(operands[0], operands[1],
                                            [&](const Tensor& x) { return jitter(x, instruction.roundoff); });
       }
+      if (name == "_softmax" || name == "_safe_softmax" || name == "_log_softmax")
+        results[0] = with_drift(operands[0], results[0], name == "_log_softmax", instruction.roundoff);
       const double gain = cancelled_gain(name, operands, results);
       if (gain > 0) results[0] = with_cancellation(operands[0], results[0], gain * instruction.roundoff);
     }
