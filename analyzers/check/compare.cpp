@@ -84,8 +84,40 @@ Tensor recorded_gradient(const Target& target, Values& values) {
 struct Claim {
   Comparison* comparison = nullptr;
   std::function<Tensor(const Evaluation&)> take;
+  std::size_t row_length = 1;  // in memory; 1 unless it is a matrix, or can be seen as one
   Tensor noise;
 };
+
+std::size_t row_length_of(const Geometry& geometry) {
+  std::int64_t length = 1;
+  for (std::size_t i = 0; i < geometry.sizes.size(); ++i) {
+    if (geometry.sizes[i] > 1) length = std::max(length, geometry.strides[i]);
+  }
+  return geometry.span() % length == 0 ? length : 1;
+}
+
+// Among millions of elements, some hardly move in any replay by chance. The rounding of a weight's gradient
+// is a product of that of its row and that of its column, which are known from many elements.
+void pool_by_rows_and_columns(const Tensor& noise, std::size_t row_length) {
+  const std::span<double> moved = elements(noise);
+  const double total = norm(noise);
+  if (row_length == 1 || total == 0) return;
+  std::vector<double> rows(moved.size() / row_length);
+  std::vector<double> columns(row_length);
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    for (std::size_t column = 0; column < row_length; ++column) {
+      const double share = moved[row * row_length + column] / total;
+      rows[row] += share * share;
+      columns[column] += share * share;
+    }
+  }
+  for (std::size_t row = 0; row < rows.size(); ++row) {
+    for (std::size_t column = 0; column < row_length; ++column) {
+      double& element = moved[row * row_length + column];
+      element = std::max(element, total * std::sqrt(rows[row] * columns[column]) / 2);
+    }
+  }
+}
 
 // Replays the program with random rounding errors, and judges the open claims again by how far they moved.
 void judge_with_noise(const Program& program, std::vector<Claim>& open, std::uint64_t seed, double tie) {
@@ -104,7 +136,10 @@ void judge_with_noise(const Program& program, std::vector<Claim>& open, std::uin
         noise[i] = std::max(noise[i], finite_part(std::abs(now[i] - reference[i])));
     }
   }
-  for (Claim& claim : open) judge(*claim.comparison, claim.noise, program.roundoff);
+  for (Claim& claim : open) {
+    pool_by_rows_and_columns(claim.noise, claim.row_length);
+    judge(*claim.comparison, claim.noise, program.roundoff);
+  }
 }
 
 // A gradient that is truly zero is rounding alone in the run, and that is no reason for doubt.
@@ -161,7 +196,8 @@ Measurement measure(const Program& program, const Evaluation& base, Values& valu
     open.push_back(std::move(claim));
   };
   for (std::size_t i = 0; i < program.targets.size(); ++i) {
-    add({&result.gradients[i], [&program, i](const Evaluation& run) { return gradient_of(program, run, i); }},
+    add({&result.gradients[i], [&program, i](const Evaluation& run) { return gradient_of(program, run, i); },
+         row_length_of(program.targets[i].geometry)},
         recorded_gradient(program.targets[i], values));
   }
   for (std::size_t i = 0; i < program.seeds.size(); ++i) {

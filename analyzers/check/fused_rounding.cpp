@@ -29,7 +29,7 @@ double cancelled_gain(std::string_view name, const std::vector<Tensor>& operands
 double normaliser_drift(std::int64_t length, double roundoff) {
   const auto terms = static_cast<double>(length);
   // Short types sum in float32.
-  return length < 256 ? 0 : std::min(roundoff, 0x1p-24) * std::max(std::sqrt(terms), terms / 256) / 8;
+  return length < 256 ? 0 : std::min(roundoff, 0x1p-24) * std::max(std::sqrt(terms) / 8, terms / 512);
 }
 
 Tensor distances_by_products(const Tensor& a, const Tensor& b,

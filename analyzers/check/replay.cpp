@@ -121,14 +121,14 @@ class Replay {
     return y + (x.sizes() == y.sizes() ? faint : mean(faint));
   }
 
-  // The gradient of a softmax, or of its logarithm, whose probabilities do not quite add up to 1.
+  // A softmax, or its logarithm, whose probabilities do not quite add up to 1.
   Tensor with_drift(const Tensor& x, const Tensor& y, bool logarithmic, double roundoff) {
-    if (!x.requires_grad() || x.dim() == 0 || step_->args.size() < 2) return y;
+    if (x.dim() == 0 || step_->args.size() < 2) return y;
     const std::int64_t dim = step_->args[1].integer;
     const double drift = normaliser_drift(x.size(dim), roundoff);
     if (drift == 0) return y;
     const Tensor chances = logarithmic ? exp(y.detach()) : y.detach();
-    const Tensor faint = drift * sum(chances * substitute(x, zeros(x.sizes()), std::identity()), {dim}, true);
+    const Tensor faint = drift * sum(chances * substitute(x, ones(x.sizes()), std::identity()), {dim}, true);
     return y + (logarithmic ? faint : faint * chances);
   }
 

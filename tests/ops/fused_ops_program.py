@@ -61,6 +61,22 @@ def lstm_without_biases():
     )
 
 
+def confident_language_model():
+    """As in trained models: one word takes nearly all the probability, and all words share a direction."""
+    words = (torch.randn(50_000, 8) * 0.2 + torch.eye(8)[0] * 100).requires_grad_()
+    prior = torch.zeros(50_000).index_fill(0, torch.tensor(0), 17.0)
+    hidden = nn.Linear(8, 8)(torch.randn(16, 8)) * torch.tensor([0.0] + [1.0] * 7)
+    hidden = hidden + torch.zeros(8, requires_grad=True)
+    return F.cross_entropy(hidden @ words.T + prior, torch.zeros(16, dtype=torch.long))
+
+
+def outlying_features():
+    """A few features are far larger than the others, and so is the rounding in their rows and columns."""
+    x = torch.randn(64, 512) * (1 + 300 * (torch.arange(512) == 5))
+    hidden = nn.Linear(512, 2048)(x) * (1 + 100 * (torch.arange(2048) % 512 == 0))
+    return (hidden.sin() * torch.randn(64, 2048)).mean()
+
+
 torch.manual_seed(0)
 for loss in (
     penalty_through_layer_norm,
@@ -71,5 +87,7 @@ for loss in (
     long_ctc,
     gaussian_density,
     lstm_without_biases,
+    confident_language_model,
+    outlying_features,
 ):
     loss().backward()
