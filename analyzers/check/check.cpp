@@ -39,6 +39,7 @@ void check_given(const Setting& setting, const Step& step, Tally& tally) {
   ++tally.given;
   std::string reason = def.random ? "it draws random numbers" : "the engine lacks this op";
   if (touches_complex(step, setting.tables)) reason = "the engine has no complex tensors";
+  if (reads_sparse(step, setting.tables)) reason = "the engine has no sparse tensors";
   if (step.body) {
     const auto failure = attempt([&] { check_function(setting, step); });
     if (!failure) {
@@ -55,11 +56,52 @@ void check_given(const Setting& setting, const Step& step, Tally& tally) {
     setting.ledger.downgrade(leaves_behind(operand), Verdict::inconclusive);
 }
 
-void check_pass(const Setting& setting) {
+// An uninformative pass is as good as one that was not chosen for the check, if another verifies its graph.
+class Graphs {
+ public:
+  void add_verified(const Pass& pass) { verified_.insert(ops_of(pass)); }
+  void add_uninformative(const Pass& pass, std::string reason) {
+    open_.emplace_back(&pass, std::move(reason));
+  }
+
+  void list_unverified(Ledger& ledger) const {
+    for (const auto& [pass, reason] : open_) {
+      if (verified_.contains(ops_of(*pass))) continue;
+      ledger.unchecked(*pass, nullptr, reason);
+      ledger.result().coverage.nodes += pass->nodes;
+    }
+  }
+
+ private:
+  using Ops = std::set<std::pair<Id, Id>>;
+  static Ops ops_of(const Pass& pass) {
+    Ops ops{{pass.event.site, 0}};
+    for (const auto& [id, step] : pass.ran) ops.emplace(step->site, step->def);
+    return ops;
+  }
+
+  std::set<Ops> verified_;
+  std::vector<std::pair<const Pass*, std::string>> open_;
+};
+
+void check_pass(const Setting& setting, Graphs& graphs) {
   const Pass& pass = setting.pass;
   std::set<Origin> origins;
-  const auto failure = attempt([&] { check_graph(setting, origins); });
+  bool informative = true;
+  const auto failure = attempt([&] {
+    try {
+      check_graph(setting, origins);
+    } catch (const Uninformative&) {
+      informative = false;
+      throw;
+    }
+  });
+  // A Function is checked on its own, and may be the very reason why the gradient vanishes.
+  const auto given = [&](const auto& entry) { return is_given(*entry.second, setting.tables); };
+  if (!informative && origins.empty() && std::ranges::none_of(pass.ran, given))
+    return graphs.add_uninformative(pass, failure->what());
   if (failure) setting.ledger.unchecked(pass, failure->step, failure->what());
+  if (!failure) graphs.add_verified(pass);
   Tally tally;
   for (auto entry = pass.ran.rbegin(); entry != pass.ran.rend(); ++entry) {
     if (is_given(*entry->second, setting.tables)) check_given(setting, *entry->second, tally);
@@ -89,10 +131,12 @@ CheckResult check_gradients(const std::filesystem::path& trace, const AnalysisOp
   limit_tensor_memory(options.replay_memory);
   check::Ledger ledger(tables, history);
   const auto& passes = history.passes();
+  check::Graphs graphs;
   for (std::size_t i = 0; i < passes.size(); ++i) {
     if (options.progress) options.progress(i, passes.size());
-    check::check_pass({passes[i], tables, history, values, ledger, options.seed});
+    check::check_pass({passes[i], tables, history, values, ledger, options.seed}, graphs);
   }
+  graphs.list_unverified(ledger);
   if (options.progress) options.progress(passes.size(), passes.size());
   return ledger.finish();
 }

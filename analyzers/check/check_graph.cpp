@@ -21,6 +21,9 @@ bool norms_differ(double recorded, double replayed, double roundoff) {
          std::max(norm_tolerance, 32 * roundoff) * std::max(recorded, replayed);
 }
 
+// Where the true gradient is zero, nothing tells how large its rounding may be.
+bool vanishes(const Comparison& gradient) { return gradient.reference_norm < 1e-6 * gradient.error_norm; }
+
 // The first op whose result is not the recorded one.
 const Step* first_divergence(const Program& program, const Evaluation& watched) {
   for (const Instruction& instruction : program.instructions) {
@@ -110,7 +113,7 @@ void report(const Setting& setting, const Program& program, const Evaluation& ba
 Verdict examine(const Setting& setting, const Program& program, const Evaluation& base,
                 const Measurement& measured) {
   const auto& gradients = measured.gradients;
-  if (!std::ranges::all_of(gradients, &Comparison::finite)) throw Unverifiable("a gradient is not finite");
+  if (!std::ranges::all_of(gradients, &Comparison::finite)) throw Uninformative("a gradient is not finite");
   const Evaluation watched = evaluate(program, {.gradients = true, .watch = true});
   const Step* diverged = first_divergence(program, watched);
   if (diverged != nullptr || !measured.values_agree) {
@@ -118,9 +121,7 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
   }
   if (!program.doubt.empty()) throw Unverifiable(program.doubt);
   const auto gravity = [](const Comparison& gradient) {
-    // Where the true gradient is zero, nothing tells how large its rounding may be.
-    const bool vanishes = gradient.reference_norm < 1e-6 * gradient.error_norm;
-    return gradient.wrong.empty() || vanishes || gradient.error_norm <= 2 * gradient.noise_norm
+    return gradient.wrong.empty() || vanishes(gradient) || gradient.error_norm <= 2 * gradient.noise_norm
                ? 0
                : gradient.relative_error();
   };
@@ -129,8 +130,10 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
     const auto first = std::ranges::find_if(
         gradients, [](const Comparison& gradient) { return gradient.verdict != Verdict::pass; });
     throw Unverifiable(fmt::format(
-        "the gradient of {} is off by more than rounding explains, but too little to be sure of an error",
-        name_of_target(setting, program.targets[first - gradients.begin()])));
+        "the gradient of {} is {}", name_of_target(setting, program.targets[first - gradients.begin()]),
+        vanishes(*first)
+            ? "zero in the replay and not in the run, by rounding or by a way that is not replayed"
+            : "off by more than rounding explains, but too little to be sure of an error"));
   }
   report(setting, program, base, watched, gradients, worst - gradients.begin());
   return Verdict::fail;
@@ -151,8 +154,8 @@ Verdict check_graph(const Setting& setting, std::set<Origin>& origins) {
     const bool sure =
         gradient.verdict == Verdict::pass && confirmed && measured.values_agree && !measured.drowned;
     if (program.targets[i].kind == Target::Kind::leaf && !program.targets[i].recorded.empty()) {
-      setting.ledger.parameter(program.targets[i].ref, gradient,
-                               sure ? Verdict::pass : Verdict::inconclusive);
+      setting.ledger.parameter(program.targets[i].ref, gradient, sure ? Verdict::pass : Verdict::inconclusive,
+                               !measured.drowned && gradient.finite);
     }
   }
   if (!confirmed && std::ranges::all_of(measured.gradients, &Comparison::finite)) {
@@ -160,7 +163,7 @@ Verdict check_graph(const Setting& setting, std::set<Origin>& origins) {
         base.outputs, [](const Tensor& output) { return std::isfinite(sum(output).item()); });
     throw Unverifiable(finite ? "finite differences of the replay do not settle" : "the loss is not finite");
   }
-  if (measured.drowned) throw Unverifiable("rounding is as large as the gradient");
+  if (measured.drowned) throw Uninformative("rounding is as large as the gradient");
   return passes ? Verdict::pass : examine(setting, program, base, measured);
 }
 

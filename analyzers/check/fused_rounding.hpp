@@ -13,9 +13,19 @@ namespace gradsan::check {
 double cancelled_gain(std::string_view name, const std::vector<Tensor>& operands,
                       const std::vector<Tensor>& results);
 
-// The relative error of the sum inside a softmax over `length` classes, or 0 if it is too short to matter.
-// The small terms are lost against the largest, so all rows err to one side, and that does not average out.
-double normaliser_drift(std::int64_t length, double roundoff);
+// The relative error of a plain running sum of `length` terms. Small terms are lost against the total, so it
+// errs to one side, and that does not average out over the rows of a softmax or the elements of a gradient.
+double summation_drift(std::int64_t length, double roundoff);
+
+// The error to one side that an op's backward leaves in the gradient of an operand, relative to each element.
+double gradient_drift(std::string_view name, const std::vector<Tensor>& operands,
+                      const std::vector<Tensor>& results, std::size_t operand, double roundoff);
+// Whether that can be other than 0.
+bool has_gradient_drift(std::string_view name);
+
+// The result of a batch norm, with each channel shifted by the rounding of its mean.
+Tensor with_rounded_mean(const std::vector<Tensor>& operands, const std::vector<Tensor>& results,
+                         double roundoff);
 
 // `_euclidean_dist` by PyTorch's formula, which loses half its digits between equal rows. `shake` rounds.
 Tensor distances_by_products(const Tensor& a, const Tensor& b,

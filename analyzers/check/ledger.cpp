@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cctype>
+#include <cmath>
 
 namespace gradsan::check {
 namespace {
@@ -83,21 +84,23 @@ void Ledger::effect(const Origin& origin, HiddenEffect effect) {
     by_site[origin.site] = std::move(effect);
 }
 
-void Ledger::parameter(const TensorRef& leaf, const Comparison& gradient, Verdict verdict) {
+void Ledger::parameter(const TensorRef& leaf, const Comparison& gradient, Verdict verdict, bool informative) {
   ParameterResult now{name_of(leaf), tables_.layouts[leaf.layout].sizes, gradient.norm,
                       gradient.relative_error(), verdict};
   const auto [entry, added] = parameters_.try_emplace({now.name, now.sizes}, result_.parameters.size());
   if (added) result_.parameters.emplace_back();
   ParameterResult& kept = result_.parameters[entry->second];
-  if (kept.verdict != Verdict::fail) kept = std::move(now);
+  if (added || (informative && kept.verdict != Verdict::fail)) kept = std::move(now);
 }
 
 void Ledger::downgrade(const std::vector<TensorRef>& leaves, Verdict verdict) {
   for (const TensorRef& leaf : leaves) {
     const auto found = parameters_.find({name_of(leaf), tables_.layouts[leaf.layout].sizes});
     if (found == parameters_.end()) continue;
-    Verdict& kept = result_.parameters[found->second].verdict;
-    if (kept != Verdict::fail) kept = verdict;
+    ParameterResult& kept = result_.parameters[found->second];
+    // Its reference started from the very gradient that is in doubt, so their agreement says nothing.
+    if (kept.verdict == Verdict::pass) kept.relative_error = NAN;
+    if (kept.verdict != Verdict::fail) kept.verdict = verdict;
   }
 }
 

@@ -23,7 +23,8 @@ class Ledger {
   void unchecked(const Pass& pass, const Step* step, const std::string& reason);
   void mismatch(const Pass& pass, const Step& step, Finding finding);
   void effect(const Origin& origin, HiddenEffect effect);
-  void parameter(const TensorRef& leaf, const Comparison& gradient, Verdict verdict);
+  // Only an informative result replaces that of an earlier pass.
+  void parameter(const TensorRef& leaf, const Comparison& gradient, Verdict verdict, bool informative);
   // Their gradients passed through a step that is wrong or unchecked.
   void downgrade(const std::vector<TensorRef>& leaves, Verdict verdict);
 

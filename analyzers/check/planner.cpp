@@ -22,11 +22,16 @@ bool touches_complex(const Step& step, const trace::Tables& tables) {
   return std::ranges::any_of(step.out, complex) || std::ranges::any_of(step.in, complex, &Operand::ref);
 }
 
+bool reads_sparse(const Step& step, const trace::Tables& tables) {
+  return std::ranges::any_of(
+      step.in, [&](const Operand& operand) { return tables.layouts[operand.ref.layout].dtype == "sparse"; });
+}
+
 bool is_given(const Step& step, const trace::Tables& tables) {
   if (step.kind != Step::Kind::op) return step.kind == Step::Kind::function;
   const trace::Def& def = tables.defs[step.def];
   const std::string_view name = functional_name(def);
-  if (touches_complex(step, tables)) return true;
+  if (touches_complex(step, tables) || (reads_sparse(step, tables) && !def.view)) return true;
   return name != "native_dropout" && (find_op(name) == nullptr || draws_randomly(def, step.args));
 }
 

@@ -101,6 +101,7 @@ struct Program {
 };
 
 bool touches_complex(const Step& step, const trace::Tables& tables);
+bool reads_sparse(const Step& step, const trace::Tables& tables);
 // Whether the replay takes the step's outputs from the trace.
 bool is_given(const Step& step, const trace::Tables& tables);
 

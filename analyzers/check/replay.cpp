@@ -125,8 +125,7 @@ class Replay {
   Tensor with_drift(const Tensor& x, const Tensor& y, bool logarithmic, double roundoff) {
     if (x.dim() == 0 || step_->args.size() < 2) return y;
     const std::int64_t dim = step_->args[1].integer;
-    const double drift = normaliser_drift(x.size(dim), roundoff);
-    if (drift == 0) return y;
+    const double drift = summation_drift(x.size(dim), roundoff);
     const Tensor chances = logarithmic ? exp(y.detach()) : y.detach();
     const Tensor faint = drift * sum(chances * substitute(x, ones(x.sizes()), std::identity()), {dim}, true);
     return y + (logarithmic ? faint : faint * chances);
@@ -174,19 +173,39 @@ class Replay {
       case Instruction::Kind::call:
         break;
     }
-    const bool plain = settings_.base == nullptr && settings_.noise == 0;
-    std::vector<Tensor> results = call(instruction, operands, *program_.tables, plain);
-    if (settings_.noise != 0 && !results.empty() && !operands.empty()) {
-      const std::string_view name = functional_name(program_.tables->defs[step_->def]);
-      if (name == "_euclidean_dist" && operands.size() == 2) {
-        results[0] = distances_by_products(operands[0], operands[1],
-                                           [&](const Tensor& x) { return jitter(x, instruction.roundoff); });
-      }
-      if (name == "_softmax" || name == "_safe_softmax" || name == "_log_softmax")
-        results[0] = with_drift(operands[0], results[0], name == "_log_softmax", instruction.roundoff);
-      const double gain = cancelled_gain(name, operands, results);
-      if (gain > 0) results[0] = with_cancellation(operands[0], results[0], gain * instruction.roundoff);
+    if (settings_.noise != 0 && !operands.empty())
+      return call_with_rounding(instruction, std::move(operands));
+    return call(instruction, operands, *program_.tables, settings_.base == nullptr && settings_.noise == 0);
+  }
+
+  // Imitates the rounding inside PyTorch's kernel.
+  std::vector<Tensor> call_with_rounding(const Instruction& instruction, std::vector<Tensor> operands) {
+    const std::string_view name = functional_name(program_.tables->defs[step_->def]);
+    const double roundoff = instruction.roundoff;
+    // Shaking a saturated probability takes it past 1.
+    if (name == "binary_cross_entropy")
+      operands[0] = substitute(operands[0], clamp(operands[0].detach(), 0, 1), std::identity());
+    // The sizes of the drifts follow from the results.
+    const auto drifts = std::make_shared<std::vector<double>>(has_gradient_drift(name) ? operands.size() : 0);
+    for (std::size_t i = 0; i < drifts->size(); ++i) {
+      operands[i] = substitute(operands[i], operands[i], [=](const Tensor& gradient) {
+        return gradient + abs(gradient) * (*drifts)[i];
+      });
     }
+    std::vector<Tensor> results = call(instruction, operands, *program_.tables, false);
+    if (results.empty()) return results;
+    for (std::size_t i = 0; i < drifts->size(); ++i)
+      (*drifts)[i] = gradient_drift(name, operands, results, i, roundoff);
+    if (name == "_euclidean_dist" && operands.size() == 2) {
+      results[0] = distances_by_products(operands[0], operands[1],
+                                         [&](const Tensor& x) { return jitter(x, roundoff); });
+    }
+    if (name == "_softmax" || name == "_safe_softmax" || name == "_log_softmax")
+      results[0] = with_drift(operands[0], results[0], name == "_log_softmax", roundoff);
+    if (normalizes(name) && name.find("batch") != std::string_view::npos)
+      results[0] = with_rounded_mean(operands, results, roundoff);
+    const double gain = cancelled_gain(name, operands, results);
+    if (gain > 0) results[0] = with_cancellation(operands[0], results[0], gain * roundoff);
     return results;
   }
 

@@ -151,6 +151,11 @@ struct Unverifiable : std::runtime_error {
   const Step* step;
 };
 
+// The pass has no gradient to speak of: training has converged, or a scaled loss overflowed.
+struct Uninformative : Unverifiable {
+  using Unverifiable::Unverifiable;
+};
+
 // The reason to give when the engine threw.
 std::string engine_failure(std::string_view message);
 

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsan import _bound_early
-from gradsan._probes.tensors import nodes_below, unobserved
+from gradsan._probes.tensors import nodes_below, unobserved, wraps_others
 from gradsan._recorder.recording import Recording
 
 _NUDGE = 0.05  # shows in bfloat16 too
@@ -143,7 +143,7 @@ def _tensors_in(value: Any) -> list[Any]:
 def _unmasked(output: Any) -> Any:
     """Masked logits are -inf, and would make the whole sum so."""
     with unobserved():
-        if output.is_complex() or output.is_meta or output.layout != torch.strided:
+        if output.is_complex() or output.is_meta or output.layout != torch.strided or wraps_others(output):
             return output
         masked = output.isneginf()
         if not torch._C.TensorBase.item(masked.any()):
@@ -217,6 +217,7 @@ def _same_buffers(root: Any) -> Iterator[None]:
                     if (
                         buffer is not None
                         and not buffer.requires_grad
+                        and not wraps_others(buffer)
                         and not torch.nn.parameter.is_lazy(buffer)
                     ):
                         module._buffers[name] = copies.setdefault(id(buffer), buffer.clone())

@@ -1,3 +1,4 @@
+#include <cmath>
 #include <gradsan/autograd.hpp>
 #include <gradsan/ops.hpp>
 #include <gradsan/record.hpp>
@@ -96,6 +97,7 @@ TEST_CASE("random programs pass, and fail at their Function once its backward is
     CHECK(finding.parameters == std::vector<std::string>{"front"});
     for (const ParameterResult& parameter : wrong.parameters) {
       CHECK(parameter.verdict == (parameter.name == "front" ? Verdict::fail : Verdict::pass));
+      CHECK(std::isnan(parameter.relative_error) == (parameter.name == "front"));
     }
   }
 }

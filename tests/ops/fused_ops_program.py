@@ -63,11 +63,11 @@ def lstm_without_biases():
 
 def confident_language_model():
     """As in trained models: one word takes nearly all the probability, and all words share a direction."""
-    words = (torch.randn(50_000, 8) * 0.2 + torch.eye(8)[0] * 100).requires_grad_()
+    words = (torch.randn(50_000, 8) * 0.2 + torch.eye(8)[0] * 10).requires_grad_()
     prior = torch.zeros(50_000).index_fill(0, torch.tensor(0), 17.0)
     hidden = nn.Linear(8, 8)(torch.randn(16, 8)) * torch.tensor([0.0] + [1.0] * 7)
     hidden = hidden + torch.zeros(8, requires_grad=True)
-    return F.cross_entropy(hidden @ words.T + prior, torch.zeros(16, dtype=torch.long))
+    return F.cross_entropy(hidden @ words.T + prior, torch.arange(16) % 2)
 
 
 def outlying_features():
@@ -75,6 +75,29 @@ def outlying_features():
     x = torch.randn(64, 512) * (1 + 300 * (torch.arange(512) == 5))
     hidden = nn.Linear(512, 2048)(x) * (1 + 100 * (torch.arange(2048) % 512 == 0))
     return (hidden.sin() * torch.randn(64, 2048)).mean()
+
+
+def raw_pixels():
+    layers = nn.Sequential(
+        nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.Tanh(), nn.InstanceNorm2d(8, affine=True)
+    )
+    return (layers(torch.rand(8, 3, 48, 48) * 20 + 230) - 1).abs().mean()
+
+
+def long_sums():
+    hidden = nn.Embedding(2, 4)(torch.randint(2, (200_000,))) + torch.rand(200_000, 4)
+    return (nn.LayerNorm(4)(hidden) - 5).square().mean()
+
+
+def saturated_losses():
+    logits = (torch.randn(16, 4) * 3 + 25 * torch.eye(4).repeat(4, 1)).requires_grad_()
+    chances = torch.linspace(-3, 16, 32, requires_grad=True).sigmoid()
+    return F.cross_entropy(logits, torch.arange(16) % 4) + F.binary_cross_entropy(chances, torch.ones(32))
+
+
+def sparse_adjacency():
+    adjacency = (torch.rand(20, 20) < 0.2).float().to_sparse()
+    return torch.mm(adjacency, nn.Linear(5, 3)(torch.randn(20, 5))).tanh().sum()
 
 
 torch.manual_seed(0)
@@ -89,5 +112,9 @@ for loss in (
     lstm_without_biases,
     confident_language_model,
     outlying_features,
+    raw_pixels,
+    long_sums,
+    saturated_losses,
+    sparse_adjacency,
 ):
     loss().backward()

@@ -7,6 +7,7 @@ import struct
 from pathlib import Path
 
 import pytest
+import torch
 
 import gradsan
 
@@ -92,6 +93,21 @@ def test_a_replay_that_leaves_the_run_is_unchecked_and_no_finding(cli, small_tra
     result = cli.json("check", with_value_scaled(small_trace, tmp_path, "root", 1.5))
     assert (result.status, result.findings, result.report["coverage"]["checked_passes"]) == (1, [], 0)
     assert "other values than the run" in result.report["coverage"]["unchecked"][0]["reason"]
+
+
+def test_a_pass_at_the_optimum_is_unchecked_only_if_no_other_verifies_its_graph(gradsan_bin):
+    torch.manual_seed(0)
+    x, y = torch.randn(64, 3), torch.randn(64, 1)
+    best = torch.linalg.lstsq(x.double(), y.double()).solution.float()
+
+    def coverage(*starts):
+        with gradsan.watch(show=False) as report:
+            for start in starts:
+                (x @ start.clone().requires_grad_() - y).square().mean().backward()
+        return report.coverage.checked_passes, [place.reason for place in report.coverage.unchecked]
+
+    assert coverage(best) == (0, ["rounding is as large as the gradient"])
+    assert coverage(best + 1, best) == coverage(best, best + 1) == (1, [])
 
 
 def sweep(fault, seeds):

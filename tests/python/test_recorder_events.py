@@ -520,6 +520,15 @@ def subclass():
     return x.grad, list(Logging.calls)
 
 
+def wrapping_subclasses():
+    layer = nn.Linear(4, 4)
+    rows = torch.nested.nested_tensor([torch.randn(2, 4), torch.randn(3, 4)], layout=torch.jagged)
+    layer(rows).relu().values().sum().backward()
+    logged = layer(torch.randn(4)).sum().item()
+    torch.masked.masked_tensor(torch.randn(4), torch.arange(4) > 0, requires_grad=True).exp().sum().backward()
+    return layer.weight.grad, logged
+
+
 def sparse():
     table = nn.Embedding(5, 2, sparse=True)
     optimizer = torch.optim.SparseAdam(table.parameters())
@@ -638,6 +647,7 @@ def scripted():
     "program",
     [
         subclass,
+        wrapping_subclasses,
         sparse,
         mixed_precision,
         swapped,

@@ -139,7 +139,9 @@ class Sections {
         R"(<td class="verdict">{6} {0}</td></tr>)",
         name_of(parameter.verdict), escape_xml(parameter.name), shape_text(parameter.sizes),
         parameter.gradient_norm, 100 * bar,
-        parameter.verdict == Verdict::inconclusive ? "–" : fmt::format("{:.1e}", parameter.relative_error),
+        parameter.verdict == Verdict::inconclusive || std::isnan(parameter.relative_error)
+            ? "–"
+            : fmt::format("{:.1e}", parameter.relative_error),
         sign, replace_all(escape_xml(parameter.name), ".", ".<wbr>"));
   }
 

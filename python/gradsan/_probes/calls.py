@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradsan._probes.tensors import physical, unobserved
+from gradsan._probes.tensors import physical, unobserved, wraps_others
 
 
 def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -27,18 +27,14 @@ def _tensors_in(value: Any) -> list[Any]:
     return found
 
 
-def _copy(tensor: Any) -> Any:
-    tensor = physical(tensor)
-    return tensor.clone() if tensor.device.type == "cpu" else tensor.new_empty(0)
-
-
 class Call:
     def __init__(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._forward = forward
         owner = getattr(forward, "__self__", None)
         self.kind = owner if isinstance(owner, type) else forward  # the Function's class, or the op
+        self.is_copied = True  # False if a tensor of it could not be
         with unobserved():
-            self._arguments = _map_tensors((tuple(args), dict(kwargs)), _copy)
+            self._arguments = _map_tensors((tuple(args), dict(kwargs)), self._copy)
             self._torch_random = torch.get_rng_state()
         self.inputs = _tensors_in(self._arguments)
         self.outputs: list[Any] = []
@@ -54,7 +50,14 @@ class Call:
         with unobserved():
             is_op = self.kind is self._forward
             self.is_random_op = is_op and not torch.get_rng_state().equal(self._torch_random)
-            self.outputs = [_copy(output) for output in _tensors_in(outputs)]
+            self.outputs = [self._copy(output) for output in _tensors_in(outputs)]
+
+    def _copy(self, tensor: Any) -> Any:
+        tensor = physical(tensor)
+        if wraps_others(tensor):
+            self.is_copied = False
+            return torch.empty(0, device="cpu")
+        return tensor.clone() if tensor.device.type == "cpu" else tensor.new_empty(0)
 
     def repeat(self, inputs: Sequence[Any]) -> list[Any]:
         """Only for probes: it resets the random generators."""

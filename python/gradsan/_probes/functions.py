@@ -11,7 +11,7 @@ import torch
 from gradsan._probes.calls import Call
 from gradsan._probes.differences import Input, Objective
 from gradsan._probes.fork import Probe, ProbeFailed, take_snapshot
-from gradsan._probes.tensors import number, physical, require_cpu, unobserved
+from gradsan._probes.tensors import number, physical, require_cpu, unobserved, wraps_others
 
 # Of each forward, so many calls have their small inputs measured element by element without cause.
 _THOROUGH_CALLS = 2
@@ -76,6 +76,10 @@ def _measure_all(claims: Sequence[Claim], seed: int) -> list[Result]:
 
 
 def _measure(claim: Claim, generator: Any, thorough: bool, deadline: float) -> list[Fields]:
+    if not claim.call.is_copied or any(
+        g is not None and wraps_others(g) for g in (*claim.incoming, *claim.outgoing)
+    ):
+        raise ProbeFailed("it works on a tensor subclass that wraps other tensors")
     objective = Objective(claim.call, claim.incoming)
     results = []
     for index, (tensor, gradient) in enumerate(zip(claim.call.inputs, claim.outgoing)):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import torch
 
 from gradsan._probes import stand_ins
 from gradsan._probes.fork import in_probe
-from gradsan._probes.tensors import nodes_below, number, physical, unobserved
+from gradsan._probes.tensors import nodes_below, number, physical, unobserved, wraps_others
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CHOOSING_NODES = ("Index", "Gather", "Masked", "Where", "Mul")
@@ -42,6 +43,9 @@ def outcome_of(roots: Sequence[Any]) -> Outcome:
     loss = 0.0
     with unobserved():
         for root in map(physical, roots):
+            if wraps_others(root):
+                loss = math.nan
+                break
             loss += _weighted_sum(root.abs() if root.numel() > 1 or root.is_complex() else root)
     return Outcome(loss, call_stack(), not stand_ins.batch_replaced, _choices(roots) if in_probe() else 0)
 
@@ -62,6 +66,7 @@ def _choices(roots: Sequence[Any]) -> int:
             with contextlib.suppress(RuntimeError), unobserved():
                 saved = getattr(node, name)
                 for tensor in saved if isinstance(saved, tuple) else [saved]:
-                    if isinstance(tensor, torch.Tensor) and tensor.dtype in (torch.bool, torch.int64):
+                    plain = isinstance(tensor, torch.Tensor) and not wraps_others(tensor)
+                    if plain and tensor.dtype in (torch.bool, torch.int64):
                         found.append(_weighted_sum(tensor))
     return hash(tuple(found))

@@ -26,6 +26,11 @@ def physical(tensor: Any) -> Any:
     return tensor
 
 
+def wraps_others(tensor: Any) -> bool:
+    """Such a subclass has no memory of its own, so an op on it under `unobserved` would crash."""
+    return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
+
+
 def nodes_below(roots: Iterable[Any]) -> list[Any]:
     nodes = [node for node in roots if node is not None]
     seen = set(nodes)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from gradsan._recorder.tensors import Layout, Tensor, is_wrapped, physical, storage_of
+from gradsan._recorder.tensors import Layout, Tensor, is_sparse, is_wrapped, physical, storage_of
 
 _functorch = torch._C._functorch
 _modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
@@ -84,7 +84,7 @@ def readable(tensor: Any, like: Batches | None = None) -> Any:
         if _functorch.is_legacy_batchedtensor(tensor):
             return None
         batches = {_LEGACY_LEVEL: (0, len(tensor))}
-    if "sparse" in str(tensor.layout):
+    if is_sparse(tensor):
         tensor = tensor.to_dense()
     if tensor._is_zerotensor():
         tensor = torch.zeros(tensor.shape, dtype=tensor.dtype)

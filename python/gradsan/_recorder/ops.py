@@ -12,7 +12,7 @@ from gradsan._recorder.adoption import adopt
 from gradsan._recorder.calls import Call, keep_results, obscure_if_complex, relevant_step
 from gradsan._recorder.mode import Mode
 from gradsan._recorder.plans import DETACH, IGNORED, LIFT, SCALAR, Plan, make_plan, tensors_in
-from gradsan._recorder.tensors import COMPUTED, REQUIRES_GRAD, Tensor
+from gradsan._recorder.tensors import COMPUTED, REQUIRES_GRAD, Tensor, is_sparse
 
 if TYPE_CHECKING:
     from gradsan._recorder.recording import Recording
@@ -177,6 +177,7 @@ class Ops(Mode):
         if call.tracked or call.written or (from_cut and reads) or rec.local.forward is not None:
             opaque = not plan.known or (plan.random and plan.mixes_in_noise(args, kwargs))
             opaque = opaque or (tensors.any_complex and any(r.layout.dtype.is_complex for r in call.written))
+            opaque = opaque or (tensors.any_sparse and not plan.view and any(map(is_sparse, operands)))
             step = relevant_step(rec, call, from_cut and reads, opaque)
         if step is not None and step.opaque is not None and call.tracked:
             call.edges = [rec.nodes.edge_of(tensor, ref) for tensor, ref in zip(operands, call.operands)]

@@ -118,6 +118,10 @@ def physical(tensor: Any) -> Any:
     return tensor
 
 
+def is_sparse(tensor: Any) -> bool:
+    return "sparse" in str(tensor.layout)
+
+
 def storage_of(tensor: Any) -> Any:
     """None for sparse, nested, symbolic zero and MKL-DNN tensors, and for subclasses that wrap others."""
     if type(tensor) is not Tensor and type(tensor).__torch_dispatch__ is not _ordinary_dispatch:
@@ -137,6 +141,7 @@ class Tensors:
         self.dead_refs: list[Ref] = []
         self.dead_storages: list[int] = []
         self.any_complex = False
+        self.any_sparse = False
         self.bytes_made = 0  # by all ops so far
         self.transform = 0  # the outermost torch.func.grad or vjp that is running
         self._layouts: dict[tuple[Any, ...], Layout] = {}
@@ -261,7 +266,8 @@ class Tensors:
 
     def _layout_without_storage(self, tensor: Any) -> Layout:
         sizes = () if tensor.is_nested else tuple(size if type(size) is int else 0 for size in tensor.shape)
-        kind = "sparse" if "sparse" in str(tensor.layout) else "opaque"
+        kind = "sparse" if is_sparse(tensor) else "opaque"
+        self.any_sparse = self.any_sparse or kind == "sparse"
         key = (tensor.dtype, sizes, (0,) * len(sizes), tensor.is_cpu or tensor.device, kind)
         return self._layouts.get(key) or self._new_layout(key, kind)
 
