@@ -32,6 +32,24 @@ void locate(Finding& finding, const Setting& setting, const Step& step) {
   }
 }
 
+std::string help_for(const Step& step, const std::string& name) {
+  if (step.body && name == "CheckpointFunction") {
+    return "A checkpoint runs its function again during backward, and both runs must compute the same. Keep "
+           "`preserve_rng_state=True`, and pass in whatever changes in between.";
+  }
+  if (step.body) {
+    return "Make backward return the incoming gradient times the derivative of forward. If it differs on "
+           "purpose, add the comment `gradsan: ignore[gradient-mismatch]` to this line.";
+  }
+  return fmt::format(
+      "Look for code that changes what `{}` saved or the gradient that it passes on: a checkpoint that "
+      "computes "
+      "something else the second time, or a backward or a hook that writes to its incoming gradient in "
+      "place. If "
+      "there is none, write this step with other ops.",
+      name);
+}
+
 }  // namespace
 
 Finding blame(const Setting& setting, const Step& step, const std::string& subject,
@@ -40,13 +58,7 @@ Finding blame(const Setting& setting, const Step& step, const std::string& subje
   Finding finding{.message = fmt::format("the backward of `{}` is wrong: {} {}", name, subject, fault),
                   .label = "disagrees with finite differences"};
   locate(finding, setting, step);
-  finding.help =
-      step.body ? "Make backward return the incoming gradient times the derivative of forward. If it "
-                  "differs on purpose, add the comment `gradsan: ignore[gradient-mismatch]` to this line."
-                : fmt::format(
-                      "Look for code that changes what `{}` saved, or its gradient, before or "
-                      "during the backward pass. If there is none, write this step with other ops.",
-                      name);
+  finding.help = help_for(step, name);
   return finding;
 }
 

@@ -12,7 +12,10 @@ class OverlappingWrite : public Check {
     if (op == nullptr || !event.write.changes_values) return;
     const state::OpTraits& kind = live.traits(op->def);
     const TensorRef& target = event.write.target;
-    if (kind.scatters) return;
+    if (kind.scatters) {
+      if (tells_copies_apart(*op, target)) add(*op, target, nullptr);
+      return;
+    }
     const bool same_everywhere = kind.idempotent && op->in.size() == 1;
     if (!same_everywhere && !tables.layouts[target.layout].dense && decide(*op, target, nullptr)) {
       return add(*op, target, nullptr);
@@ -41,6 +44,43 @@ class OverlappingWrite : public Check {
   }
 
  private:
+  // Whether a mask or an index picks among elements that an `expand` has made one.
+  bool tells_copies_apart(const trace::Op& op, const TensorRef& target) const {
+    const trace::Layout& layout = tables.layouts[target.layout];
+    for (std::size_t dim = 0; dim < layout.sizes.size(); ++dim) {
+      if (layout.sizes[dim] > 1 && layout.strides[dim] == 0 && picks_along(op, dim, layout.sizes.size()))
+        return true;
+    }
+    return false;
+  }
+
+  bool picks_along(const trace::Op& op, std::size_t dim, std::size_t rank) const {
+    if (op.args.size() < 2) return false;
+    const trace::Arg& choice = op.args[1];
+    const auto layout_of = [&](const trace::Arg& arg) -> const trace::Layout& {
+      return tables.layouts[op.in[arg.integer].layout];
+    };
+    const auto varies = [](const trace::Layout& mask, std::size_t own) {
+      return mask.sizes[own] > 1 && mask.strides[own] != 0;
+    };
+    if (choice.kind == trace::Arg::Kind::tensor && tables.defs[op.def].name.starts_with("masked_")) {
+      const std::size_t own = dim + layout_of(choice).sizes.size();
+      return own >= rank && varies(layout_of(choice), own - rank);
+    }
+    if (choice.kind == trace::Arg::Kind::integer)
+      return choice.integer + (choice.integer < 0 ? static_cast<std::int64_t>(rank) : 0) ==
+             static_cast<std::int64_t>(dim);
+    std::size_t first = 0;
+    for (const trace::Arg& index : choice.list) {
+      const bool given = index.kind == trace::Arg::Kind::tensor;
+      const bool is_mask = given && layout_of(index).dtype == "bool";
+      const std::size_t covered = is_mask ? layout_of(index).sizes.size() : 1;
+      if (dim < first + covered) return is_mask ? varies(layout_of(index), dim - first) : given;
+      first += covered;
+    }
+    return false;
+  }
+
   bool decide(const trace::Op& op, const TensorRef& target, const TensorRef* source) {
     const auto key = std::tuple(op.def, target.layout, source == nullptr ? 0 : source->layout,
                                 source == nullptr ? 0 : source->offset - target.offset);

@@ -42,11 +42,11 @@ class StaleGradient : public Check {
 
   void on(const Overwrite& event) {
     const Id id = live.storages[event.write.target.storage].grad_of;
-    Gradient* gradient = id == 0 || !live.passes.empty() ? nullptr : gradients_.find(id);
+    const Leaf* leaf = id == 0 ? nullptr : live.leaves.find(id);
+    Gradient* gradient = leaf == nullptr || !live.passes.empty() ? nullptr : gradients_.find(id);
     if (gradient == nullptr || !event.write.changes_values) return;
     if (event.op != nullptr && zeroes(*event.op)) {
-      const bool whole =
-          live.region(event.write.target).layout->numel == tables.layouts[live.leaves.find(id)->layout].numel;
+      const bool whole = live.region(event.write.target).layout->numel == tables.layouts[leaf->layout].numel;
       if (whole || !gradient->fresh) clear(id, event.write.origin.site);
     } else if (live.stepping.empty() &&
                (!gradient->fresh || event.op == nullptr || live.traits(event.op->def).fills)) {

@@ -20,7 +20,8 @@ class ViewPinsStorage : public Check {
       if (view == nullptr || candidate->origin.moment < view->origin.moment) view = candidate;
     }
     const state::Storage* storage = live.storages.find(holders.storage);
-    if (view == nullptr || storage->saves > holders.tensors.size() || used > holders.bytes / least_ratio) {
+    if (view == nullptr || storage == nullptr || storage->saves > holders.tensors.size() ||
+        used > holders.bytes / least_ratio) {
       pins_.erase(holders.storage);
       return;
     }

@@ -225,6 +225,7 @@ class Functions:
         refs = [self._tensors.ref(tensor) for tensor in own.values()]
         assert step.opaque is not None
         step.opaque.outputs = {tensor.output_nr: i for i, tensor in own.items()}
+        step.opaque.physical_node = ctx._sequence_nr()
         if forward.cls is not None and isinstance(ctx, FunctionNode):
             hooks: Hooks | None = rec.local.hooks
             step.saved = rec.saving.of_function(ctx, hooks, refs) + (

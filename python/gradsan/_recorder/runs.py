@@ -153,7 +153,7 @@ class Runs:
                 if i is not None and g is not None
             }
             for index, gradient in by_position.items():
-                like = opaque.in_batches[index] if index < len(opaque.in_batches) else None
+                like = opaque.batches(opaque.in_batches, index)
                 rec.checks.write_gradient("outgoing", index, opaque.moment, gradient, like)
             if rec.probes is not None and opaque.call is not None:
                 passed_on = [numerics.copy_of(by_position.get(i), {}) for i in range(len(opaque.call.inputs))]
@@ -167,8 +167,7 @@ class Runs:
     def _by_position(opaque: Opaque, gradients: Sequence[Any]) -> list[Any]:
         copies: list[Any] = [None] * (max(opaque.outputs.values(), default=-1) + 1)
         for output, index in opaque.outputs.items():
-            like = opaque.out_batches[index] if index < len(opaque.out_batches) else {}
-            copies[index] = numerics.copy_of(gradients[output], like)
+            copies[index] = numerics.copy_of(gradients[output], opaque.batches(opaque.out_batches, index))
         return copies
 
     @staticmethod

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from gradsan._recorder import snapshots
 from gradsan._recorder.numerics import Batches, unseen
 from gradsan._recorder.snapshots import Snapshot
@@ -37,7 +39,17 @@ class Saved(NamedTuple):
 class Opaque:
     """What a checked pass needs of a Function or an unknown op, beyond its values."""
 
-    __slots__ = ("call", "edges", "in_batches", "incoming", "moment", "out_batches", "outputs", "view")
+    __slots__ = (
+        "call",
+        "edges",
+        "in_batches",
+        "incoming",
+        "moment",
+        "out_batches",
+        "outputs",
+        "physical_node",
+        "view",
+    )
 
     def __init__(self, moment: int, call: Any) -> None:
         self.moment = moment
@@ -47,7 +59,16 @@ class Opaque:
         self.incoming: list[Any] = []  # while its node runs in a checked pass
         self.in_batches: list[Batches] = []  # under vmap, by position
         self.out_batches: list[Batches] = []
+        self.physical_node = -1  # the sequence number of its node below all transforms
         self.view: tuple[Layout, Layout, int] | None = None
+
+    def batches(self, recorded: list[Batches], index: int) -> Batches:
+        """Those that a gradient of the running node stands for. Below vmap, they are dimensions like others."""
+        if index >= len(recorded) or not recorded[index]:
+            return {}
+        return (
+            {} if torch._C._current_autograd_node()._sequence_nr() == self.physical_node else recorded[index]
+        )
 
     def writes_view(self, view: Ref, operand: int, result: int) -> None:
         """Its node is then a CopySlices, whose first gradient on either side is that of the whole base."""

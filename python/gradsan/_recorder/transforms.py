@@ -102,6 +102,12 @@ class Transforms:
             return False
         node = wrappers[0][1].grad_fn
         self._by_number[node._sequence_nr()] = step
+        self._last_number = _sequence_number()  # or the next op would claim the node
+        # To a `grad` around `vmap`, the batch is a dimension like others.
+        level = _functorch.maybe_get_level(wrappers[0][1])
+        for batches in step.opaque.in_batches + step.opaque.out_batches:
+            for inner_level in [other for other in batches if other > level]:
+                del batches[inner_level]
         if ctx is not None:
             self._rec.functions.declare_node(forward, outputs, ctx, self._rec.nodes.edges(ctx) + edges)
             return True
