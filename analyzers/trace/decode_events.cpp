@@ -17,10 +17,13 @@ std::vector<std::int64_t> as_shape(const Field& field) {
   return shape;
 }
 
-void close_entry(std::vector<Id>& open, Id id, std::string_view what) {
-  const auto found = std::find(open.rbegin(), open.rend(), id);
-  if (found == open.rend()) throw Malformed(fmt::format("{} {} ends but is not open", what, id));
-  open.erase(std::next(found).base());
+// Listeners keep stacks, so whatever is still open inside the entry is abandoned first.
+template <class Abandon>
+void close_entry(std::vector<Id>& open, Id id, std::string_view what, const Abandon& abandon) {
+  if (std::find(open.rbegin(), open.rend(), id) == open.rend())
+    throw Malformed(fmt::format("{} {} ends but is not open", what, id));
+  for (; open.back() != id; open.pop_back()) abandon(open.back());
+  open.pop_back();
 }
 
 }  // namespace
@@ -48,7 +51,9 @@ bool Decoder::decode_forward(std::string_view kind) {
     FunctionEnd event{.function = line_["function"].id(), .opaque = line_.text("opaque")};
     tensors("out", event.out);
     line_.list("dirty", event.dirty, as_id);
-    close_entry(open_functions_, event.function, "function");
+    close_entry(open_functions_, event.function, "function", [this](Id inner) {
+      emit(FunctionEnd{.function = inner, .opaque = "its forward never ended"});
+    });
     emit(event);
   } else if (kind == "assign") {
     emit(Assign{line_["id"].id(), site(), site("lib"), tensor(line_["old"]), tensor(line_["from"]),
@@ -102,7 +107,8 @@ bool Decoder::decode_backward(std::string_view kind) {
   } else if (kind == "backward_end") {
     BackwardEnd event{line_["pass"].id(), line_.flag("failed")};
     line_.list("grads", event.grads, as_leaf_grad);
-    close_entry(open_passes_, event.pass, "backward pass");
+    close_entry(open_passes_, event.pass, "backward pass",
+                [this](Id inner) { emit(BackwardEnd{inner, true}); });
     emit(event);
   } else if (kind == "step") {
     Step event{line_["optimizer"].id(), site()};

@@ -58,6 +58,21 @@ def test_getting_started(project):
     assert (fixed.status, fixed.stderr.strip()) == (0, clean.strip())
 
 
+def test_the_readme_shows_what_its_commands_give(cli, tmp_path):
+    (shown,) = blocks("../README.md", "console")
+    command, _, report = shown.partition("\n")
+    result = cli(*shlex.split(command)[2:], cwd=ROOT)
+    assert re.fullmatch(".*".join(map(re.escape, report.split("   …\n"))), result.stderr, re.S)
+
+    trace = cli.record(tmp_path / "t.gradtrace", "samples/python/data_write.py", cwd=ROOT)
+    assert cli("graph", trace, "-o", tmp_path / "graph.svg").status == 0
+    kept, drawn = (
+        sorted(text.text for text in ET.parse(file).findall(".//{*}text"))
+        for file in (ROOT / "docs/images/data_write.svg", tmp_path / "graph.svg")
+    )
+    assert kept == drawn, "draw the picture again with the README's commands"
+
+
 def test_command_line(project):
     assert [result.status for result in follow(project, "cli.md", stand_in(project))] == [0, 1, 1, 0, 1, 1, 1]
 

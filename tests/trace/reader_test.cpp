@@ -94,7 +94,16 @@ TEST_CASE("a file that is no trace, or a newer one, is refused") {
   CHECK(refusal(R"({"e":"header","version":2})").find("install a newer gradsan") != std::string::npos);
 }
 
-TEST_CASE("line ends, a byte-order mark, blank lines and unknown events change nothing") {
+TEST_CASE("the end of a pass also ends those inside it") {
+  const std::string start = R"({"e":"backward","site":1,"roots":[],"nodes":[],"id":)";
+  const std::string trace =
+      declarations + start + "1}\n" + start + "2}\n" + R"({"e":"backward_end","pass":1})" + "\n";
+  CHECK(refusal(trace) == "accepted");
+  CHECK_THAT(refusal(trace + R"({"e":"run","node":0})" + "\n"),
+             Catch::Matchers::EndsWith("outside any backward pass"));
+}
+
+TEST_CASE("line ends, a byte-order mark, blank lines and unknown events change no finding") {
   const std::string variants[] = {corrupting_run,
                                   replace_all(corrupting_run, "\n", "\r\n"),
                                   "\xEF\xBB\xBF" + corrupting_run,
@@ -107,6 +116,7 @@ TEST_CASE("line ends, a byte-order mark, blank lines and unknown events change n
     CHECK(report.findings[0].rule == "saved-tensor-corrupted");
     CHECK(report.findings[0].where.line == 4);
     CHECK(report.coverage.complete);
+    CHECK(report.coverage.unchecked.size() == (variant.find("later") == std::string::npos ? 0 : 1));
   }
 }
 

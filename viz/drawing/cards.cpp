@@ -148,10 +148,14 @@ class CardWriter {
         card.rows.push_back({Style::quiet, at.empty() ? detail : at, at.empty() ? "" : detail});
       add_saved(card, vertex);
     }
-    if (!where.file.empty())
-      card.tooltip = fmt::format("{}:{}\n{}", where.file, where.line, trim(where.text));
+    if (!where.file.empty()) card.tooltip = source_of(where);
     add_marks(card, vertex, where);
     return card;
+  }
+
+  std::string source_of(const Location& where) const {
+    return fmt::format("{}\n{}", place_name(where, report_.program, report_.program.directory),
+                       trim(where.text));
   }
 
   void add_marks(Card& card, const Vertex& vertex, const Location& where) const {
@@ -296,8 +300,7 @@ class CardWriter {
       const Location where = tables_.location(scene_.items[scene_.sequence[item.first]].vertex.site);
       const std::vector<std::string> ops = op_names(item);
       card.aside = shapes(last);
-      card.tooltip =
-          fmt::format("{}:{}\n{}\n{}", where.file, where.line, trim(where.text), list_some(ops, 12));
+      card.tooltip = source_of(where) + "\n" + list_some(ops, 12);
       card.rows.push_back({Style::quiet,
                            !card.heading.empty() ? card.heading
                            : item.length == 1    ? ops[0]
