@@ -14,6 +14,7 @@ namespace {
 // Built-in ops are rarely wrong, and their kernels round in ways that the replay does not model. So it takes
 // this much of the whole tensor to blame one.
 constexpr double gross_error = 0.02;
+constexpr double error_with_cause = 1e-3;  // where an overwritten saved tensor is known
 constexpr double norm_tolerance = 5e-4;
 
 bool norms_differ(double recorded, double replayed, double roundoff) {
@@ -126,7 +127,8 @@ Verdict examine(const Setting& setting, const Program& program, const Evaluation
                : gradient.relative_error();
   };
   const auto worst = std::ranges::max_element(gradients, {}, gravity);
-  if (gravity(*worst) <= std::max(gross_error, 32 * program.roundoff)) {
+  const double least = setting.pass.saved_changed ? error_with_cause : gross_error;
+  if (gravity(*worst) <= std::max(least, 32 * program.roundoff)) {
     const auto first = std::ranges::find_if(
         gradients, [](const Comparison& gradient) { return gradient.verdict != Verdict::pass; });
     throw Unverifiable(fmt::format(

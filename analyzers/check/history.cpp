@@ -102,6 +102,7 @@ void History::on(const trace::Backward& event) {
 void History::on(const trace::Run& event) {
   Pass& pass = open_.back();
   ++pass.nodes;
+  for (const trace::Changed& changed : event.changed) pass.saved_changed |= changed.drift != 0;
   const auto found = steps_by_node_.find(event.node);
   const StepPtr step = found == steps_by_node_.end() ? nullptr : found->second.lock();
   if (!step) return;

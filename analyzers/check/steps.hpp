@@ -136,7 +136,8 @@ struct Pass {
   const std::unordered_set<Id>* transform_inputs = nullptr;
   std::uint64_t nodes = 0;
   bool values_lost = false;
-  std::string doubt;  // why a disagreement would prove nothing
+  bool saved_changed = false;  // it read a saved tensor that had been overwritten
+  std::string doubt;           // why a disagreement would prove nothing
 
   const trace::Gradient* gradient(Role role, Id of, std::size_t index) const {
     const auto found = gradients.find({role, of, index});

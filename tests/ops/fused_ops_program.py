@@ -95,11 +95,6 @@ def saturated_losses():
     return F.cross_entropy(logits, torch.arange(16) % 4) + F.binary_cross_entropy(chances, torch.ones(32))
 
 
-def sparse_adjacency():
-    adjacency = (torch.rand(20, 20) < 0.2).float().to_sparse()
-    return torch.mm(adjacency, nn.Linear(5, 3)(torch.randn(20, 5))).tanh().sum()
-
-
 torch.manual_seed(0)
 for loss in (
     penalty_through_layer_norm,
@@ -115,6 +110,5 @@ for loss in (
     raw_pixels,
     long_sums,
     saturated_losses,
-    sparse_adjacency,
 ):
     loss().backward()

@@ -5,4 +5,4 @@ def test_correct_float32_passes_are_verified(root, cli):
     result = cli.json("run", "--strict", "--no-probe", root / "tests" / "ops" / "fused_ops_program.py")
     coverage = result.report["coverage"]
     assert (result.findings, coverage["unchecked"], result.status) == ([], [], 0)
-    assert coverage["checked_passes"] == coverage["backward_passes"] == 10
+    assert coverage["checked_passes"] == coverage["backward_passes"] == 15

@@ -339,6 +339,12 @@ def numpy_function():
 
 
 @scenario
+def sparse_adjacency():
+    adjacency = (torch.rand(20, 20) < 0.2).float().to_sparse()
+    torch.mm(adjacency, leaf(20, 3).sin()).tanh().sum().backward()
+
+
+@scenario
 def unknown_op():
     a = leaf(4, 4)
     torch.linalg.cholesky(a @ a.t() + torch.eye(4)).diagonal().log().sum().backward()
