@@ -1,6 +1,7 @@
 #include "engine/autograd/views.hpp"
 
 #include "engine/dispatch/op_node.hpp"
+#include "engine/kernels/memory.hpp"
 
 namespace gradsan::detail {
 namespace {
@@ -101,6 +102,8 @@ void rebase(const Tensor& x, Node& node) {
   static const Op& scatter = op_named("as_strided_scatter");
   const Value args[] = {tensor.base, x, tensor.sizes, tensor.strides, tensor.offset};
   const Ref<OpNode> copy_slices = OpNode::make(scatter, args);
+  // PyTorch frees this node like one that saved a tensor, so a second pass through it throws.
+  copy_slices->save(as_tensor(0.0), "write", SavedTensor::Role::as_is, UINT32_MAX);
   set_history(tensor.base, *copy_slices);
   // Later gradients reach the view through its base, so that hooks on the base see them.
   --tensor.view_version;

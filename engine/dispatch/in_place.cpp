@@ -17,13 +17,22 @@ bool is_expanded(const TensorImpl& x) {
   return false;
 }
 
+/// The stride of a dimension of size 1 is arbitrary.
+bool have_same_steps(const TensorImpl& a, const TensorImpl& b) {
+  if (a.strides.size() != b.strides.size()) return false;
+  for (size_t dim = 0; dim < a.strides.size(); ++dim) {
+    if (a.strides[dim] != b.strides[dim] && (a.sizes[dim] != 1 || b.sizes[dim] != 1)) return false;
+  }
+  return true;
+}
+
 bool certainly_overlaps_in_part(const TensorImpl& target, const TensorImpl& source) {
   if (target.storage.get() != source.storage.get() || target.numel == 0 || source.numel == 0) return false;
   const int64_t target_begin = target.offset * element_size(target.dtype);
   const int64_t source_begin = source.offset * element_size(source.dtype);
   if (target_begin >= source.end_byte || source_begin >= target.end_byte) return false;
   const bool same_bytes = target_begin == source_begin && target.end_byte == source.end_byte;
-  if (same_bytes && IntList(target.strides) == IntList(source.strides)) return false;
+  if (same_bytes && have_same_steps(target, source)) return false;
   return is_dense(target.sizes, target.strides) && is_dense(source.sizes, source.strides);
 }
 

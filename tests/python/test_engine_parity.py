@@ -138,7 +138,8 @@ def is_unspecified(op, a, b):
     if op in ("index_put_", "copy_") and written[0] == addresses(b)[0]:
         return True
     if not set(written) & set(addresses(b)) or (a.shape == b.shape and written == addresses(b)):
-        return op == "index_put_"
+        # PyTorch compares even the strides of dimensions of size 1, which are arbitrary.
+        return op == "index_put_" or (written == addresses(b) and a.stride() != b.stride())
     return op == "index_put_" or not (is_dense(a) and is_dense(b))
 
 

@@ -157,6 +157,7 @@ def program(rule, seed, planted):
     elif rule == "missing-gradient":
         label = "  # expect: missing-gradient" if planted else "\nparams.append(gain)"
         draft.fields["setup"] = "gain = torch.ones(8, requires_grad=True)" + label
+        ending[1] = CLEARINGS[0]  # the layers alone would leave the gain's gradient stale
         blocks.insert(draw.randrange(1, len(blocks)), ["h = h * gain"])
     elif rule in IN_FORWARD:
         numbers = {"c": round(draw.uniform(1.3, 2), 2), "k": draw.randint(1, 3)}
