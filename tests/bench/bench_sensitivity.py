@@ -12,7 +12,7 @@ from torch import nn
 from processes import ROOT
 
 sys.path.insert(0, str(ROOT / "python"))
-import gradsan  # noqa: E402
+import gradsan
 
 ERRORS = [digit * 10.0**power for power in range(-7, 0) for digit in (1, 2, 3, 5)]
 SEEDS = range(10)

@@ -1,8 +1,8 @@
 """What the program, or a probe of it, has arrived at when a backward pass starts."""
 
 import contextlib
-import os
 import math
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -63,7 +63,7 @@ class Opaque:
         self.view: tuple[Layout, Layout, int] | None = None
 
     def batches(self, recorded: list[Batches], index: int) -> Batches:
-        """Those that a gradient of the running node stands for. Below vmap, they are dimensions like others."""
+        """Those that a gradient of the running node stands for. Below vmap they are ordinary dimensions."""
         if index >= len(recorded) or not recorded[index]:
             return {}
         return (
