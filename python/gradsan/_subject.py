@@ -14,13 +14,15 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from gradsan import _bound_early
-from gradsan._probes.tensors import nodes_below, unobserved, wraps_others
+from gradsan._probes.tensors import nodes_below, wraps_others
 from gradsan._recorder.recording import Recording
+from gradsan._unseen import unseen
 
 _NUDGE = 0.05  # shows in bfloat16 too
 
 
 class Subject:
+    @unseen
     def __init__(
         self, fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], seed: int
     ) -> None:
@@ -29,7 +31,7 @@ class Subject:
         owner = getattr(fn, "__self__", fn)
         self._module = owner if isinstance(owner, torch.nn.Module) else None
         self._cut: dict[int, Any] = {}  # leaves that stand for computed inputs, by those inputs' ids
-        with unobserved(), torch.inference_mode(False):
+        with torch.inference_mode(False):
             self._args, self._kwargs = tree_map_only(torch.Tensor, self._as_leaf, (tuple(args), dict(kwargs)))
         self._inputs = self._name_inputs()
         parameters = self._module.named_parameters() if self._module is not None else []
@@ -103,11 +105,11 @@ class Subject:
         terms = [term.real if term.is_complex() else term for term in terms]
         return sum(terms[1:], terms[0])
 
+    @unseen
     def _noise(self, like: Any) -> Any:
-        with unobserved():
-            noise = torch.randn(like.shape, generator=self._generator, device="cpu")
-            # Away from 0 and 1, so that no element goes unweighted.
-            return (noise + 0.25 * noise.sign()).to(like.device, like.dtype)
+        noise = torch.randn(like.shape, generator=self._generator, device="cpu")
+        # Away from 0 and 1, so that no element goes unweighted.
+        return (noise + 0.25 * noise.sign()).to(like.device, like.dtype)
 
     def _as_leaf(self, tensor: Any) -> Any:
         """The check starts at the inputs, wherever those came from."""
@@ -142,13 +144,16 @@ def _tensors_in(value: Any) -> list[Any]:
 
 def _unmasked(output: Any) -> Any:
     """Masked logits are -inf, and would make the whole sum so."""
-    with unobserved():
-        if output.is_complex() or output.is_meta or output.layout != torch.strided or wraps_others(output):
-            return output
-        masked = output.isneginf()
-        if not torch._C.TensorBase.item(masked.any()):
-            return output
-    return output.masked_fill(masked, 0)
+    masked = _masked_elements(output)
+    return output if masked is None else output.masked_fill(masked, 0)
+
+
+@unseen
+def _masked_elements(output: Any) -> Any:
+    if output.is_complex() or output.is_meta or output.layout != torch.strided or wraps_others(output):
+        return None
+    masked = output.isneginf()
+    return masked if torch._C.TensorBase.item(masked.any()) else None
 
 
 def _data(tensor: Any) -> Any:
@@ -207,20 +212,20 @@ def _same_buffers(root: Any) -> Iterator[None]:
     originals: dict[int, tuple[Any, dict[str, Any]]] = {}
     copies: dict[int, Any] = {}  # a buffer that modules share stays shared
 
+    @unseen
     def lend_copies(called: Any, _args: Any = None) -> None:
         if id(called) in originals:
             return
-        with unobserved():
-            for module in (module for module in called.modules() if id(module) not in originals):
-                originals[id(module)] = module, dict(module._buffers.items())
-                for name, buffer in module._buffers.items():
-                    if (
-                        buffer is not None
-                        and not buffer.requires_grad
-                        and not wraps_others(buffer)
-                        and not torch.nn.parameter.is_lazy(buffer)
-                    ):
-                        module._buffers[name] = copies.setdefault(id(buffer), buffer.clone())
+        for module in (module for module in called.modules() if id(module) not in originals):
+            originals[id(module)] = module, dict(module._buffers.items())
+            for name, buffer in module._buffers.items():
+                if (
+                    buffer is not None
+                    and not buffer.requires_grad
+                    and not wraps_others(buffer)
+                    and not torch.nn.parameter.is_lazy(buffer)
+                ):
+                    module._buffers[name] = copies.setdefault(id(buffer), buffer.clone())
 
     hook = torch.nn.modules.module.register_module_forward_pre_hook(lend_copies)
     try:

@@ -212,14 +212,21 @@ def test_a_probe_cannot_hang_the_run(action, seconds, reason):
         in_a_probe(action, seconds)
 
 
-def test_no_process_is_left_even_after_an_interrupt():
+def time_out(number, frame):
+    raise TimeoutError
+
+
+@pytest.mark.parametrize(
+    ("handler", "error"), [(signal.default_int_handler, KeyboardInterrupt), (time_out, TimeoutError)]
+)
+def test_no_process_is_left_even_after_an_interrupt(handler, error):
     copy = fork.take_snapshot()
     if isinstance(copy, fork.Probe):
         spin()
-    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    earlier = signal.signal(signal.SIGALRM, handler)
     signal.setitimer(signal.ITIMER_REAL, 0.2)
     try:
-        with pytest.raises(KeyboardInterrupt), contextlib.closing(copy):
+        with pytest.raises(error), contextlib.closing(copy):
             copy.ask(None, 600)
     finally:
         signal.signal(signal.SIGALRM, earlier)

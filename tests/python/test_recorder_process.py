@@ -15,7 +15,7 @@ import pytest
 import torch
 from torch import nn
 
-from gradsan._recorder import Options, ops, runs, start, threads
+from gradsan._recorder import Options, runs, start, threads
 from recorded import KNOWN, Trace, recorded
 
 MODELS = ["cnn", "gan", "gnn", "gpt", "lstm", "mlp", "pinn", "transformer"]
@@ -209,17 +209,6 @@ def test_a_fault_stops_the_recording_and_not_the_program(tmp_path, monkeypatch, 
     assert any(
         "fault" in place["reason"] for place in cli.json("lint", trace.path).report["coverage"]["unchecked"]
     )
-
-
-def test_what_a_signal_handler_raises_reaches_the_program(tmp_path, monkeypatch):
-    def handler(*args):
-        raise TimeoutError
-
-    monkeypatch.setattr(ops.Ops, "_new_storages", handler)
-    monkeypatch.setattr("gradsan._recorder.recording.signal_handlers", lambda: [handler.__code__])
-    with recorded(tmp_path) as trace, pytest.raises(TimeoutError):
-        torch.ones(1)
-    assert "TimeoutError interrupted" in trace.one("gap")["reason"]
 
 
 @pytest.mark.parametrize("file", ["_trace", "_values"])

@@ -8,7 +8,8 @@ from typing import Any
 
 import torch
 
-from gradsan._probes.tensors import physical, unobserved, wraps_others
+from gradsan._probes.tensors import physical, wraps_others
+from gradsan._unseen import unseen
 
 
 def _map_tensors(value: Any, change: Callable[[Any], Any]) -> Any:
@@ -28,14 +29,14 @@ def _tensors_in(value: Any) -> list[Any]:
 
 
 class Call:
+    @unseen
     def __init__(self, forward: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         self._forward = forward
         owner = getattr(forward, "__self__", None)
         self.kind = owner if isinstance(owner, type) else forward  # the Function's class, or the op
         self.is_copied = True  # False if a tensor of it could not be
-        with unobserved():
-            self._arguments = _map_tensors((tuple(args), dict(kwargs)), self._copy)
-            self._torch_random = torch.get_rng_state()
+        self._arguments = _map_tensors((tuple(args), dict(kwargs)), self._copy)
+        self._torch_random = torch.get_rng_state()
         self.inputs = _tensors_in(self._arguments)
         self.outputs: list[Any] = []
         self._python_random = random.getstate()
@@ -45,12 +46,12 @@ class Call:
         self.is_random_op = False
         self.cpu_time = -time.process_time()
 
+    @unseen
     def finish(self, outputs: Any) -> None:
         self.cpu_time += time.process_time()
-        with unobserved():
-            is_op = self.kind is self._forward
-            self.is_random_op = is_op and not torch.get_rng_state().equal(self._torch_random)
-            self.outputs = [self._copy(output) for output in _tensors_in(outputs)]
+        is_op = self.kind is self._forward
+        self.is_random_op = is_op and not torch.get_rng_state().equal(self._torch_random)
+        self.outputs = [self._copy(output) for output in _tensors_in(outputs)]
 
     def _copy(self, tensor: Any) -> Any:
         tensor = physical(tensor)

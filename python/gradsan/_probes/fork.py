@@ -21,6 +21,7 @@ from posix import _exit  # `os._exit` is patched to finish the trace
 from typing import Any, NoReturn
 
 from gradsan._probes import seal, seccomp, stand_ins
+from gradsan._signals import ignoring_os_errors, pass_on_interrupt
 
 _SEAL_SECONDS = 60.0
 _POLL_SECONDS = 0.05
@@ -67,7 +68,7 @@ class Snapshot:
 
     def ask(self, request: object, seconds: float) -> Any:
         """Runs one probe for at most `seconds` and returns its answer. Raises ProbeFailed."""
-        with contextlib.suppress(OSError):  # a dead snapshot shows when reading
+        with ignoring_os_errors():  # a dead snapshot shows when reading
             _send(self._requests, (request, seconds))
         return self.receive(seconds + _SEAL_SECONDS)
 
@@ -77,7 +78,8 @@ class Snapshot:
                 self.close()
                 raise ProbeFailed("the forked program does not respond")
             answer = pickle.loads(self._answers.recv_bytes())
-        except (EOFError, OSError):
+        except (EOFError, OSError) as error:
+            pass_on_interrupt(error)
             raise ProbeFailed("the forked program was lost") from None
         if isinstance(answer, ProbeFailed):
             raise answer
@@ -88,10 +90,10 @@ class Snapshot:
         if self._requests.closed or self._owner != os.getpid():
             return
         # A word, not just the end of the pipe: workers forked by the program may hold that open.
-        with contextlib.suppress(OSError):
+        with ignoring_os_errors():
             _send(self._requests, None)
         self._requests.close()
-        with contextlib.suppress(OSError):  # the program may reap children itself
+        with ignoring_os_errors():  # the program may reap children itself
             if not self._answers.poll(2.0):
                 os.kill(self._pid, signal.SIGKILL)
             os.waitpid(self._pid, 0)
@@ -108,6 +110,7 @@ def take_snapshot() -> Snapshot | Probe:
         answers_in, answers_out = Pipe(duplex=False)
         pid = _fork_quietly()
     except (OSError, RuntimeError) as error:
+        pass_on_interrupt(error)
         raise ProbeFailed(f"the program cannot be forked: {error}") from None
     if pid == 0:
         try:

@@ -11,7 +11,8 @@ import torch
 from gradsan._probes.calls import Call
 from gradsan._probes.differences import Input, Objective
 from gradsan._probes.fork import Probe, ProbeFailed, take_snapshot
-from gradsan._probes.tensors import number, physical, require_cpu, unobserved, wraps_others
+from gradsan._probes.tensors import number, physical, require_cpu, wraps_others
+from gradsan._unseen import unseen
 
 # Of each forward, so many calls have their small inputs measured element by element without cause.
 _THOROUGH_CALLS = 2
@@ -59,19 +60,19 @@ def probe_functions(claims: Sequence[Claim], seed: int, suspend: Callable[[], No
     return [results[position] for position in range(len(claims))]
 
 
+@unseen
 def _measure_all(claims: Sequence[Claim], seed: int) -> list[Result]:
     deadline = time.process_time() + _THOROUGH_SECONDS
     results: list[Result] = []
-    with unobserved():
-        generator = torch.Generator().manual_seed(seed)
-        for position, claim in enumerate(claims):
-            try:
-                results.append(_measure(claim, generator, position < _THOROUGH_CALLS, deadline))
-            except ProbeFailed as failure:
-                results.append(failure)
-            except Exception as error:
-                message = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
-                results.append(ProbeFailed(f"in a probe, the forward raised {message}"))
+    generator = torch.Generator().manual_seed(seed)
+    for position, claim in enumerate(claims):
+        try:
+            results.append(_measure(claim, generator, position < _THOROUGH_CALLS, deadline))
+        except ProbeFailed as failure:
+            results.append(failure)
+        except Exception as error:
+            message = f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+            results.append(ProbeFailed(f"in a probe, the forward raised {message}"))
     return results
 
 

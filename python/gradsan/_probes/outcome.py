@@ -13,7 +13,8 @@ import torch
 
 from gradsan._probes import stand_ins
 from gradsan._probes.fork import in_probe
-from gradsan._probes.tensors import nodes_below, number, physical, unobserved, wraps_others
+from gradsan._probes.tensors import nodes_below, number, physical, wraps_others
+from gradsan._unseen import unseen
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _CHOOSING_NODES = ("Index", "Gather", "Masked", "Where", "Mul")
@@ -38,15 +39,15 @@ def call_stack() -> int:
     return hash(tuple(places))
 
 
+@unseen
 def outcome_of(roots: Sequence[Any]) -> Outcome:
     """Leaves the seeds out: computing one in NumPy and handing it to `backward` loses no gradient."""
     loss = 0.0
-    with unobserved():
-        for root in map(physical, roots):
-            if wraps_others(root):
-                loss = math.nan
-                break
-            loss += _weighted_sum(root.abs() if root.numel() > 1 or root.is_complex() else root)
+    for root in map(physical, roots):
+        if wraps_others(root):
+            loss = math.nan
+            break
+        loss += _weighted_sum(root.abs() if root.numel() > 1 or root.is_complex() else root)
     return Outcome(loss, call_stack(), not stand_ins.batch_replaced, _choices(roots) if in_probe() else 0)
 
 
@@ -63,7 +64,7 @@ def _choices(roots: Sequence[Any]) -> int:
         if not type(node).__name__.startswith(_CHOOSING_NODES):
             continue
         for name in (name for name in dir(node) if name.startswith("_saved_")):
-            with contextlib.suppress(RuntimeError), unobserved():
+            with contextlib.suppress(RuntimeError):
                 saved = getattr(node, name)
                 for tensor in saved if isinstance(saved, tuple) else [saved]:
                     plain = isinstance(tensor, torch.Tensor) and not wraps_others(tensor)

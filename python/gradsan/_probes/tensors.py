@@ -1,23 +1,11 @@
-"""Reading tensors without the recorder, autograd or a `torch.func` transform noticing."""
+"""Reading tensors, whatever wraps them."""
 
-import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 
 from gradsan._probes.fork import ProbeFailed
-
-
-@contextlib.contextmanager
-def unobserved() -> Iterator[None]:
-    with (
-        torch._C._DisableTorchDispatch(),
-        torch._C.DisableTorchFunction(),
-        torch._C._DisableFuncTorch(),
-        torch.no_grad(),
-    ):
-        yield
 
 
 def physical(tensor: Any) -> Any:
@@ -27,7 +15,7 @@ def physical(tensor: Any) -> Any:
 
 
 def wraps_others(tensor: Any) -> bool:
-    """Such a subclass has no memory of its own, so an op on it under `unobserved` would crash."""
+    """Such a subclass has no memory of its own, so an op on it under `unseen` would crash."""
     return type(tensor).__torch_dispatch__ is not torch._C._disabled_torch_dispatch_impl
 
 

@@ -10,6 +10,7 @@ from gradsan._recorder import numerics
 from gradsan._recorder.numerics import Batches
 from gradsan._recorder.steps import Step, reachable
 from gradsan._recorder.writer import real
+from gradsan._unseen import unseen
 
 if TYPE_CHECKING:
     from gradsan._recorder.recording import Recording
@@ -70,19 +71,19 @@ class Checks:
                         f'"pos":{position}{keys}}}'
                     )
 
+    @unseen
     def write_gradient(
         self, role: str, index: int, of: int, tensor: Any, like: Batches | None = None
     ) -> None:
-        with numerics.unseen():
-            plain = numerics.readable(tensor, like or {})
-            if plain is None or (plain.is_complex() and role in ("incoming", "outgoing")):
-                return
-            plain = plain.resolve_conj().resolve_neg().contiguous().cpu()
-            layout = self._rec.tensors.layout(plain)
-            begin = plain.storage_offset() * layout.element_size
-            position = self._out.store(
-                numerics.view_bytes(plain.untyped_storage(), begin, begin + layout.span), None
-            )
+        plain = numerics.readable(tensor, like or {})
+        if plain is None or (plain.is_complex() and role in ("incoming", "outgoing")):
+            return
+        plain = plain.resolve_conj().resolve_neg().contiguous().cpu()
+        layout = self._rec.tensors.layout(plain)
+        begin = plain.storage_offset() * layout.element_size
+        position = self._out.store(
+            numerics.view_bytes(plain.untyped_storage(), begin, begin + layout.span), None
+        )
         if position is not None:
             self._out.put(
                 f'{{"e":"gradient","role":"{role}","index":{index},"layout":{layout.id},"pos":{position},"of":{of}}}'

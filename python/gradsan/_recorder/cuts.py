@@ -190,8 +190,10 @@ class Cuts:
         )
 
     def _set_grad_enabled(self, init: Function, manager: Any, mode: bool) -> None:
-        self._note_grad_mode(mode)
-        init(manager, mode)
+        try:
+            self._note_grad_mode(mode)
+        finally:  # an interrupt must not keep a no_grad block from ending
+            init(manager, mode)
 
     def _enter_inference_mode(self, enter: Function, manager: Any) -> Any:
         if manager.mode:

@@ -94,6 +94,9 @@ class Functions:
             finally:
                 rec.observe(self._end, forward, result)
                 rec.local.forward = outer
+        except BaseException as error:
+            rec.on_error(error)
+            raise
         finally:
             rec.local.turn.release()
 

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from gradsan._recorder import numerics
 from gradsan._recorder.sites import OWN, USER, owner_of
 from gradsan._recorder.tensors import Ref, Storage
+from gradsan._unseen import unseen
 
 if TYPE_CHECKING:
     from gradsan._recorder.recording import Recording
@@ -107,9 +107,7 @@ class Lifetimes:
     def _references(self, ref: Ref) -> int:
         """How many Python references the program has to a tensor."""
         if self._idle_references is None:
-            with numerics.unseen():
-                view, alone = torch.zeros(2)[:1], torch.zeros(2)
-                self._idle_references = _count(weakref.ref(view._base)), _count(weakref.ref(alone)) - 1
+            self._idle_references = _idle_references()
         tensor = ref()
         if tensor is None:
             return 0
@@ -146,6 +144,13 @@ class Lifetimes:
             if suspect.lines and suspect.ref.step is not None:
                 site = self._rec.sites.whole_line(*suspect.lines[0])
                 self._rec.out.event("kept", site=site, node=suspect.ref.step.node)
+
+
+@unseen
+def _idle_references() -> tuple[int, int]:
+    """What `_count` gives for a tensor that the program does not hold: a view's base, and any other."""
+    view, alone = torch.zeros(2)[:1], torch.zeros(2)
+    return _count(weakref.ref(view._base)), _count(weakref.ref(alone)) - 1
 
 
 def _count(ref: weakref.ref[Any]) -> int:

@@ -90,8 +90,9 @@ class Modules:
     def _entry(self, module: Any) -> Entry:
         entry = self._entries.get(id(module))
         if entry is None:
-            entry = self._entries[id(module)] = Entry(module, self._forget)
+            entry = Entry(module, self._forget)
             entry.key, entry.id, entry.parent, entry.declared = id(module), 0, None, None
+            self._entries[entry.key] = entry
         return entry
 
     def _forget(self, entry: Any) -> None:

@@ -33,8 +33,9 @@ class Token:
         step.alive = True
 
     def __del__(self) -> None:
-        self.step.saved, self.step.alive = (), False
-        self.deaths.append(self.step.node)
+        if hasattr(self, "step"):  # else an interrupt came before `__init__`
+            self.step.saved, self.step.alive = (), False
+            self.deaths.append(self.step.node)
 
 
 def grad_fn_of(tensor: Any) -> Any:

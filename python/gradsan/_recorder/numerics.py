@@ -1,29 +1,16 @@
 """Reading tensors' bytes and numbers without leaving a mark on the program."""
 
-import contextlib
 import ctypes
 import math
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from gradsan._recorder.tensors import Layout, Tensor, is_sparse, is_wrapped, physical, storage_of
+from gradsan._unseen import unseen
 
 _functorch = torch._C._functorch
 _modes, _function_modes = torch._C._len_torch_dispatch_stack, torch._C._len_torch_function_stack
-
-
-@contextlib.contextmanager
-def unseen() -> Iterator[None]:
-    """Tensor ops in here reach no mode, subclass, transform or graph."""
-    with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction(), torch._C._DisableFuncTorch():
-        enabled = torch.is_grad_enabled()
-        torch._C._set_grad_enabled(False)
-        try:
-            yield
-        finally:
-            torch._C._set_grad_enabled(enabled)
 
 
 def view_bytes(raw: Any, begin: int, end: int) -> Any:
@@ -37,10 +24,14 @@ def view_bytes(raw: Any, begin: int, end: int) -> Any:
     if end <= begin:
         return b""
     if raw.device.type != "cpu":
-        with unseen():
-            host = torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)[begin:end].cpu()
+        host = _on_host(raw, begin, end)
         return ctypes.string_at(host.untyped_storage().data_ptr(), end - begin)
     return _memory(raw.data_ptr() + begin, end - begin, _READ_ONLY)
+
+
+@unseen
+def _on_host(raw: Any, begin: int, end: int) -> Any:
+    return torch.empty(0, dtype=torch.uint8, device=raw.device).set_(raw)[begin:end].cpu()
 
 
 _READ_ONLY = 0x100
@@ -105,56 +96,60 @@ def _rebatch(tensor: Any, batches: Batches, like: Batches) -> Any:
     return tensor.movedim(list(range(len(levels))), [like[level][0] for level in levels])
 
 
+@unseen
 def are_equal(first: Any, second: Any) -> bool:
     if first is second:
         return True
-    with unseen():
-        first, second = readable(first), readable(second)
-        if first is None or second is None:
-            return first is second
-        return first.shape == second.shape and bool(
-            ((first == second) | (first.isnan() & second.isnan())).all()
-        )
+    first, second = readable(first), readable(second)
+    if first is None or second is None:
+        return first is second
+    return first.shape == second.shape and bool(((first == second) | (first.isnan() & second.isnan())).all())
 
 
+@unseen
 def copy_of(tensor: Any, like: Batches | None = None) -> Any:
-    with unseen():
-        plain = readable(tensor, like)
-        return None if plain is None else plain.clone()
+    plain = readable(tensor, like)
+    return None if plain is None else plain.clone()
 
 
 def is_finite(tensor: Any) -> bool:
     if type(tensor) is Tensor and not tensor.requires_grad and not is_wrapped(tensor):
         # A sum is some forty times quicker than isfinite, and is not finite if any element is not.
         try:
-            if _modes() or _function_modes():
-                with unseen():
-                    total = tensor.sum().item()
-            else:
-                total = tensor.sum().item()
+            total = _sum(tensor) if _modes() or _function_modes() else tensor.sum().item()
             if math.isfinite(total):
                 return True
         except (RuntimeError, TypeError):
             pass
-    with unseen():
-        plain = readable(tensor)
-        try:
-            return plain is None or bool(plain.isfinite().all())
-        except RuntimeError:  # a dtype without that kernel
-            return True
+    return _each_is_finite(tensor)
 
 
+@unseen
+def _sum(tensor: Any) -> Any:
+    return tensor.sum().item()
+
+
+@unseen
+def _each_is_finite(tensor: Any) -> bool:
+    plain = readable(tensor)
+    try:
+        return plain is None or bool(plain.isfinite().all())
+    except RuntimeError:  # a dtype without that kernel
+        return True
+
+
+@unseen
 def norm(tensor: Any) -> float | None:
-    with unseen():
-        plain = readable(tensor, {})
-        if plain is None or not plain.dtype.is_floating_point:
-            return None
-        try:
-            return float(torch.linalg.vector_norm(plain, dtype=torch.float64))
-        except (RuntimeError, TypeError):  # a device without float64, or an 8-bit float
-            return float(torch.linalg.vector_norm(plain.cpu().double()))
+    plain = readable(tensor, {})
+    if plain is None or not plain.dtype.is_floating_point:
+        return None
+    try:
+        return float(torch.linalg.vector_norm(plain, dtype=torch.float64))
+    except (RuntimeError, TypeError):  # a device without float64, or an 8-bit float
+        return float(torch.linalg.vector_norm(plain.cpu().double()))
 
 
+@unseen
 def drift(before: bytes | None, after: bytes | None, layouts: tuple[Layout, Layout]) -> float:
     """The largest change of an element over the largest element, or -1 if they cannot be compared."""
     if before is None or after is None or layouts[0].sizes != layouts[1].sizes:
@@ -163,11 +158,10 @@ def drift(before: bytes | None, after: bytes | None, layouts: tuple[Layout, Layo
         return -1.0
     if not layouts[0].span or (layouts[0] is layouts[1] and before == after):
         return 0.0
-    with unseen():
-        old, new = (_from_bytes(data, layout) for data, layout in zip((before, after), layouts))
-        same = (old == new) | (old.isnan() & new.isnan())
-        change = float((new - old).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max())
-        largest = max(float(side.abs().nan_to_num(0, 0).max()) for side in (old, new))
+    old, new = (_from_bytes(data, layout) for data, layout in zip((before, after), layouts))
+    same = (old == new) | (old.isnan() & new.isnan())
+    change = float((new - old).abs().masked_fill(same, 0).nan_to_num(math.inf, math.inf).max())
+    largest = max(float(side.abs().nan_to_num(0, 0).max()) for side in (old, new))
     return change / largest if largest else change
 
 
@@ -177,15 +171,15 @@ def _from_bytes(data: bytes, layout: Layout) -> Any:
     return flat.as_strided(layout.sizes, layout.strides).to(wide)
 
 
+@unseen
 def differing_ranges(before: bytes, after: Any, unit: int, limit: int = 4096) -> list[tuple[int, int]]:
     """The runs of `unit` bytes that differ. Beyond `limit` runs, the last one takes in all the rest."""
     size = len(before) // unit * unit
-    with unseen():
-        old, new = (torch.frombuffer(bytearray(side[:size]), dtype=torch.uint8) for side in (before, after))
-        differs = (old != new).view(-1, unit).any(1).to(torch.int8)
-        edge = differs.new_zeros(1)
-        edges = (differs.diff(prepend=edge, append=edge).nonzero().flatten() * unit).view(-1, 2)
-        runs = [(begin, end) for begin, end in torch._C.TensorBase.tolist(edges[:limit])]
-        if len(edges) > limit:
-            runs[-1] = (runs[-1][0], int(edges[-1, 1]))
+    old, new = (torch.frombuffer(bytearray(side[:size]), dtype=torch.uint8) for side in (before, after))
+    differs = (old != new).view(-1, unit).any(1).to(torch.int8)
+    edge = differs.new_zeros(1)
+    edges = (differs.diff(prepend=edge, append=edge).nonzero().flatten() * unit).view(-1, 2)
+    runs = [(begin, end) for begin, end in torch._C.TensorBase.tolist(edges[:limit])]
+    if len(edges) > limit:
+        runs[-1] = (runs[-1][0], int(edges[-1, 1]))
     return runs

@@ -17,7 +17,9 @@ class _Property(property):
 
 
 class Patches:
-    def __init__(self) -> None:
+    def __init__(self, on_error: Callable[[BaseException], None] = lambda error: None) -> None:
+        """`on_error` sees each exception that leaves a wrapped function."""
+        self._on_error = on_error
         self._undo: list[Callable[[], object]] = []
 
     def on_undo(self, action: Callable[[], object]) -> None:
@@ -46,7 +48,11 @@ class Patches:
 
         @functools.wraps(original)
         def wrapper(*args: Any, **kwargs: Any) -> Any:
-            return replacement(original, *args, **kwargs)
+            try:
+                return replacement(original, *args, **kwargs)
+            except BaseException as error:
+                self._on_error(error)
+                raise
 
         self.set(owner, name, staticmethod(wrapper) if static else wrapper)
 

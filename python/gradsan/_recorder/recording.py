@@ -3,17 +3,15 @@
 import contextlib
 import itertools
 import os
-import signal as signals
 import sys
 import threading
-import traceback
 from collections.abc import Callable
 from typing import Any, ClassVar, TypeVar
 
 import torch
 
 from gradsan._probes import Probes, in_probe
-from gradsan._recorder import environment
+from gradsan._recorder import environment, interrupts
 from gradsan._recorder.aliases import Aliases
 from gradsan._recorder.checks import Checks
 from gradsan._recorder.cuts import Cuts
@@ -39,6 +37,7 @@ from gradsan._recorder.training import Training
 from gradsan._recorder.transforms import Transforms
 from gradsan._recorder.writer import Writer
 from gradsan._recorder.writes import Writes
+from gradsan._signals import interrupted_code
 
 T = TypeVar("T")
 
@@ -79,8 +78,9 @@ class Recording:
         self.transforms = Transforms(self)
         self.lifetimes = Lifetimes(self)
         self.errors = Errors(self)
-        self._patches = Patches()
-        self._counting = Patches()  # these outlast the window, to see whether the program runs on
+        self._patches = Patches(self.on_error)
+        # These outlast the window, to see whether the program runs on.
+        self._counting = Patches(self.on_error)
         self._resumes = False
 
     def start(self) -> None:
@@ -93,6 +93,7 @@ class Recording:
         for part in (*parts, self.optimizers, self.modules, self.transforms):
             part.install(self._patches)
         environment.install(self, self._patches)
+        interrupts.install(self, self._patches)
         if self.options.skip:
             self.out.event("window", open=False)
         else:
@@ -178,14 +179,22 @@ class Recording:
 
     def fail(self, error: BaseException) -> None:
         """Stops the recording. What a signal handler raised while the recorder ran goes on to the program."""
-        handlers = signal_handlers()
-        from_program = any(frame.f_code in handlers for frame, _ in traceback.walk_tb(error.__traceback__))
         self.active, self.over = False, True
-        if isinstance(error, Exception) and not from_program:
+        if isinstance(error, Exception) and interrupted_code(error) is None:
             self.out.report_fault(error)
             return
-        self.out.gap("recorder", f"the recording stopped when {type(error).__name__} interrupted it")
+        self.interrupted(error)
         raise error
+
+    def on_error(self, error: BaseException) -> None:
+        """For an exception on its way out of a patch."""
+        if self.active and interrupts.hit_recorder(error):
+            self.interrupted(error)
+
+    def interrupted(self, error: BaseException) -> None:
+        """The recorder was stopped halfway through some change, so what it knows cannot be trusted."""
+        self.active, self.over = False, True
+        self.out.gap("recorder", f"the recording stopped when {type(error).__name__} interrupted it")
 
     def flush(self) -> None:
         self.out.flush()
@@ -247,12 +256,6 @@ class Recording:
                 with contextlib.suppress(Exception):
                     recording.lines.stop()
                     recording.ops.leave()
-
-
-def signal_handlers() -> list[Any]:
-    """The code of each handler that is set."""
-    handlers = [signals.getsignal(number) for number in signals.valid_signals()]
-    return [getattr(getattr(handler, "func", handler), "__code__", None) for handler in handlers]
 
 
 os.register_at_fork(after_in_child=Recording._after_fork)

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from gradsan._recorder import snapshots
-from gradsan._recorder.numerics import Batches, unseen
+from gradsan._recorder.numerics import Batches
 from gradsan._recorder.snapshots import Snapshot
 from gradsan._recorder.tensors import Layout, Ref, Storage, is_wrapped
+from gradsan._unseen import unseen
 
 # The optional keys of a `value` event.
 BEFORE, AFTER, CHOICE, CHOICE_AFTER = "", ',"after":true', ',"choice":true', ',"after":true,"choice":true'
@@ -77,13 +78,13 @@ class Opaque:
         self.outputs = {0: result}
         self.edges[:1] = [operand]
 
+    @unseen
     def of_view(self, gradients: Sequence[Any]) -> Sequence[Any]:
         if self.view is None or gradients[0] is None or is_wrapped(gradients[0]):
             return gradients
         base, view, offset = self.view
-        with unseen():
-            whole = gradients[0].new_empty_strided(base.sizes, base.strides).copy_(gradients[0])
-            return whole.as_strided(view.sizes, view.strides, offset), *gradients[1:]
+        whole = gradients[0].new_empty_strided(base.sizes, base.strides).copy_(gradients[0])
+        return whole.as_strided(view.sizes, view.strides, offset), *gradients[1:]
 
 
 class Step:

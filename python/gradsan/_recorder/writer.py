@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from gradsan._recorder.options import Options
+from gradsan._signals import pass_on_interrupt
 
 FORMAT_VERSION = 1
 _CHUNK = 1 << 18
@@ -90,14 +91,19 @@ class Writer:
 
     def flush(self) -> None:
         count = len(self.lines)
-        if count and not self.muted and not self.broken:
-            text = "\n".join(self.lines[:count]) + "\n"
-            try:
-                _write_all(self._trace, text.encode("utf-8", "replace"))
-            except OSError as error:
-                self.broken = True
-                _warn(f"cannot write the trace {self._path}: {error.strerror}")
-        del self.lines[:count]
+        if not count or self.muted or self.broken:
+            del self.lines[:count]
+            return
+        data = ("\n".join(self.lines[:count]) + "\n").encode("utf-8", "replace")
+        try:
+            # Signal handlers run at calls. With none between these two, no line is lost or written twice.
+            del self.lines[:count]
+            written = os.write(self._trace, data)
+            _write_all(self._trace, data[written:])
+        except OSError as error:
+            pass_on_interrupt(error)
+            self.broken = True
+            _warn(f"cannot write the trace {self._path}: {error.strerror}")
 
     def room_for_values(self) -> int:
         return self._values_limit - self._values_size
@@ -117,6 +123,7 @@ class Writer:
                 self._values = _create(self._path + ".values")
             _write_all(self._values, data)
         except OSError as error:
+            pass_on_interrupt(error)
             self._values_limit = 0
             _warn(f"cannot write {self._path}.values: {error.strerror}", "no more gradients are checked")
             self.gap("values", f"the values file could not be written: {error.strerror}")
