@@ -98,6 +98,8 @@ def gpt2():
 # The model, the most that a recorded step may take over one under detect_anomaly, and the rounds.
 MODELS = {"mlp": (mlp, 1.5, 15), "resnet18": (resnet18, 1.0, 1), "gpt2": (gpt2, 1.0, 1)}
 STEPS = 100
+PAIRS = 80
+SETTLING_SECONDS = 0.02
 CLOSED_TARGET = 1.02
 
 
@@ -142,7 +144,7 @@ def recording(steps, ops):
 
 
 def measure(step, rounds, ops):
-    samples = {"plain": [], "anomaly": [], "recorded": [], "closed": []}
+    samples = {"plain": [], "anomaly": [], "recorded": []}
     few = STEPS if rounds > 1 else STEPS // 10
     times(step, 3)
     for _ in range(rounds):
@@ -154,13 +156,31 @@ def measure(step, rounds, ops):
                 with torch.autograd.detect_anomaly():
                     samples["anomaly"] += times(step, few)
             samples["plain"] += times(step, few)
-            with recording(1, ops):
-                samples["closed"] += times(step, few + 2)[2:]
     return samples
 
 
-def report(name, samples, target):
-    plain, anomaly, recorded, closed = (statistics.median(times) for times in samples.values())
+def settled(step):
+    """Leaves out the first steps, which warm the caches again after patches came or went."""
+    more = int(SETTLING_SECONDS / times(step, 3)[-1])
+    times(step, more)
+    return statistics.median(times(step, more + 1))
+
+
+def after_the_window(step, ops):
+    """Each step is set against the plain ones next to it, since the machine drifts by far more than 2%."""
+    ratios = []
+    before = settled(step)
+    for _ in range(PAIRS):
+        with recording(1, ops):
+            closed = settled(step)
+        after = settled(step)
+        ratios.append(closed / statistics.fmean((before, after)))
+        before = after
+    return statistics.median(ratios)
+
+
+def report(name, samples, closed, target):
+    plain, anomaly, recorded = (statistics.median(times) for times in samples.values())
     mean = statistics.fmean(samples["recorded"]) / statistics.fmean(samples["anomaly"])
     print(f"{name}: a plain step takes {plain * 1e3:.3f} ms")
     print(f"  detect_anomaly        {anomaly / plain:5.2f} x plain")
@@ -168,7 +188,7 @@ def report(name, samples, target):
     rows = (
         ("recorded", recorded / anomaly, "detect_anomaly", target),
         ("recorded, mean of 100", mean, "detect_anomaly", target),
-        ("after the window", closed / plain, "plain", CLOSED_TARGET),
+        ("after the window", closed, "plain", CLOSED_TARGET),
     )
     for label, ratio, peer, most in rows:
         print(
@@ -182,7 +202,8 @@ def main():
     for name in sys.argv[1:] or MODELS:
         build, target, rounds = MODELS[name]
         torch.manual_seed(0)
-        report(name, measure(training_step(*build()), rounds, ops), target)
+        step = training_step(*build())
+        report(name, measure(step, rounds, ops), after_the_window(step, ops), target)
 
 
 if __name__ == "__main__":
