@@ -20,6 +20,17 @@ ID, STORAGE, LAYOUT, OFFSET, VERSION, FLAGS, BASE = range(7)
 FORMATS = {"float32": "f", "float64": "d", "int64": "q", "bool": "?"}
 
 
+class Square(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor=1.0):
+        ctx.save_for_backward(x)
+        return x * x * factor
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0], None
+
+
 class Trace:
     def load(self, path):
         self.path = Path(path)

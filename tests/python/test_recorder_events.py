@@ -12,7 +12,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from recorded import BASE, FLAGS, ID, STORAGE, recorded
+from recorded import BASE, FLAGS, ID, STORAGE, Square, recorded
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -31,17 +31,6 @@ def record(tmp_path):
 
 def leaf(*values):
     return torch.tensor(values or (0.5, -1.0, 2.0), requires_grad=True)
-
-
-class Square(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x, factor=1.0):
-        ctx.save_for_backward(x)
-        return x * x * factor
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 2 * grad * ctx.saved_tensors[0], None
 
 
 def test_an_op_has_its_arguments_its_node_and_its_exact_span(record):

@@ -10,25 +10,14 @@ import torch
 from torch import nn
 
 from gradsan import _recorder
-from recorded import recorded
+from recorded import Square, recorded
 
 RECORDER = os.path.dirname(_recorder.__file__)
 
 
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, grad):
-        return 3 * ctx.saved_tensors[0] ** 2 * grad
-
-
 def step(model, optimizer):
     optimizer.zero_grad()
-    loss = Cube.apply(model(torch.ones(2, 3))).exp().sum()
+    loss = Square.apply(model(torch.ones(2, 3)), 1.0).exp().sum()
     loss.backward()
     optimizer.step()
     return loss.item()

@@ -179,7 +179,7 @@ class Recording:
 
     def fail(self, error: BaseException) -> None:
         """Stops the recording. What a signal handler raised while the recorder ran goes on to the program."""
-        self.active, self.over = False, True
+        self._suspend()
         if isinstance(error, Exception) and interrupted_code(error) is None:
             self.out.report_fault(error)
             return
@@ -193,13 +193,13 @@ class Recording:
 
     def interrupted(self, error: BaseException) -> None:
         """The recorder was stopped halfway through some change, so what it knows cannot be trusted."""
-        self.active, self.over = False, True
+        self._suspend()
         self.out.gap("recorder", f"the recording stopped when {type(error).__name__} interrupted it")
 
     def flush(self) -> None:
         self.out.flush()
         if self.out.broken:
-            self.active, self.over = False, True
+            self._suspend()
 
     def _settled(self, action: Callable[..., T], args: tuple[Any, ...]) -> T:
         self.ops.settle()
@@ -218,7 +218,7 @@ class Recording:
             self.sites.declare_files(str(names.get("__file__")) for names in modules if self.options.program)
 
     def _shut(self) -> None:
-        self.active, self.over = False, True
+        self._suspend()
         self.ops.leave()
         self.lines.stop()
         self._patches.undo()
