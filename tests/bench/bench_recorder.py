@@ -2,7 +2,7 @@
 
     bench_recorder.py [MODEL...]      mlp, resnet18, gpt2
 
-The four ways take turns in one process, so that a drift of the machine hits them alike. A recorded step is
+The ways take turns in one process, so that a drift of the machine hits them alike. A recorded step is
 timed after the first pass, with `--steps all`. The mean over 100 steps, the default window, includes the
 checked passes, which write their values.
 """
